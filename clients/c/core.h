@@ -1,0 +1,73 @@
+/* What libprofd offers to profd's own language bindings. It is no public interface.
+ *
+ * No call blocks on the daemon, fails, prints or starts a thread. What cannot be recorded is
+ * counted. Calls are thread-safe, but a lane belongs to one thread at a time. */
+#ifndef PROFD_CORE_H
+#define PROFD_CORE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define PROFD_EXPORT __attribute__((visibility("default")))
+
+typedef struct {
+    const char *data;
+    size_t size;
+} profd_text;
+#define PROFD_TEXT(literal) ((profd_text){literal, sizeof(literal) - 1})
+#define PROFD_NO_TEXT PROFD_TEXT("")
+
+typedef struct {
+    profd_text name, domain, category;
+    uint32_t color;
+} profd_label;
+#define PROFD_NO_COLOR UINT32_MAX
+
+/* Details are items, one after another: a uint32_t of `tag << 24 | size`, then `size` bytes. */
+enum profd_detail {
+    PROFD_DETAIL_LABEL = 1,
+    PROFD_DETAIL_ARG, /* a JSON string, NUL, a JSON value */
+    PROFD_DETAIL_FLOW_OUT,
+    PROFD_DETAIL_FLOW_IN,
+};
+
+enum { PROFD_MAX_NAME = 1024, PROFD_MAX_GROUP = 128, PROFD_MAX_DETAILS = 16384 };
+
+enum profd_loss { PROFD_RING_FULL, PROFD_TOO_MANY_OPEN, PROFD_BAD_CALL, PROFD_CLIPPED };
+
+enum profd_placement { PROFD_NESTED, PROFD_OWN_TRACK };
+
+/* A thread or a task: the ranges of one lane nest. */
+typedef struct profd_lane profd_lane;
+
+/* An open range, or 0. Ending one that was inherited through fork does nothing. */
+typedef uint64_t profd_handle;
+
+PROFD_EXPORT bool profd_core_enabled(void);
+/* Tries the daemon now. Events do so by themselves, at most once a second. */
+PROFD_EXPORT void profd_core_connect(void);
+/* The same, but only in a process that has something to hand over. */
+PROFD_EXPORT void profd_core_reconnect(void);
+PROFD_EXPORT void profd_core_pause(bool paused);
+PROFD_EXPORT void profd_core_count_loss(enum profd_loss cause);
+
+PROFD_EXPORT void profd_core_name_thread(profd_text name);
+PROFD_EXPORT profd_lane *profd_core_thread_lane(void);
+PROFD_EXPORT profd_lane *profd_core_new_task_lane(void);
+PROFD_EXPORT void profd_core_free_task_lane(profd_lane *lane);
+
+PROFD_EXPORT profd_handle profd_core_begin(profd_lane *lane, enum profd_placement placement,
+                                           const profd_label *label, profd_text details);
+/* Adds details to an open range. An argument replaces an earlier one of its name. */
+PROFD_EXPORT void profd_core_annotate(profd_handle range, profd_text details);
+/* `lane` is the caller's, which need not be the one that the range began on. */
+PROFD_EXPORT void profd_core_end(profd_lane *lane, profd_handle range);
+PROFD_EXPORT void profd_core_push(profd_lane *lane, const profd_label *label, profd_text details);
+PROFD_EXPORT void profd_core_pop(profd_lane *lane);
+
+PROFD_EXPORT void profd_core_step(profd_lane *lane);
+PROFD_EXPORT void profd_core_mark(const profd_label *label, profd_text details);
+PROFD_EXPORT void profd_core_counter(const profd_label *label, double value);
+
+#endif

@@ -1,0 +1,96 @@
+/* What the core learns from the process's command line and environment. */
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include "internal.h"
+
+#define COUNT(array) (sizeof(array) / sizeof *(array))
+
+static const double DEFAULT_RING_BYTES = 16e6, MIN_RING_BYTES = 64e3, MAX_RING_BYTES = 1 << 30;
+
+/* Only these leave the process: an environment holds secrets. profd/identity.py interprets them. */
+static const char *const TELLING_VARIABLES[] = {
+    "PROFD_",
+    "RANK=",
+    "OMPI_COMM_WORLD_RANK=",
+    "PMIX_RANK=",
+    "PMI_RANK=",
+    "SLURM_PROCID=",
+    "JOB_COMPLETION_INDEX=",
+    "SLURM_JOB_ID=",
+    "PBS_JOBID=",
+    "LSB_JOBID=",
+    "TORCHELASTIC_RUN_ID=",
+    "PMIX_NAMESPACE=",
+    "KUBERNETES_SERVICE_HOST=",
+    "HOSTNAME=",
+};
+
+static bool is_telling(const char *variable) {
+    for (size_t i = 0; i < COUNT(TELLING_VARIABLES); i++)
+        if (!strncmp(variable, TELLING_VARIABLES[i], strlen(TELLING_VARIABLES[i]))) return true;
+    return false;
+}
+
+static void copy_environment(char *out, size_t room) {
+    for (char **variable = environ; variable && *variable; variable++) {
+        if (!is_telling(*variable)) continue;
+        size_t size = strlen(*variable) + 1;
+        if (size > room) continue;
+        out = mempcpy(out, *variable, size);
+        room -= size;
+    }
+}
+
+static void copy_command(char *out, size_t room) {
+    int file = open("/proc/self/cmdline", O_RDONLY | O_CLOEXEC);
+    if (file < 0) return;
+    if (read(file, out, room - 1) < 0) *out = 0;
+    close(file);
+}
+
+void describe_process(struct shared *shared) {
+    struct description *description = &shared->description;
+    shared->header.description_version++;
+    memset(description, 0, sizeof *description);
+    copy_command(description->command, sizeof description->command);
+    copy_environment(description->environment, sizeof description->environment);
+    shared->header.description_version++;
+}
+
+/* Not strtod, whose decimal point follows the program's locale. */
+static double read_number(const char **cursor) {
+    double number = 0, place = 1;
+    const char *text = *cursor + strspn(*cursor, " ");
+    for (; *text >= '0' && *text <= '9'; text++) number = number * 10 + (*text - '0');
+    if (*text == '.')
+        for (text++; *text >= '0' && *text <= '9'; text++) number += (*text - '0') * (place /= 10);
+    *cursor = text + strspn(text, " ");
+    return number;
+}
+
+static double parse_size(const char *text) {
+    static const struct {
+        const char *name;
+        double bytes;
+    } UNITS[] = {{"", 1},          {"b", 1},    {"k", 1e3},      {"kb", 1e3},
+                 {"kib", 1 << 10}, {"m", 1e6},  {"mb", 1e6},     {"mib", 1 << 20},
+                 {"g", 1e9},       {"gb", 1e9}, {"gib", 1 << 30}};
+    double number = read_number(&text);
+    for (size_t i = 0; i < COUNT(UNITS); i++)
+        if (!strcasecmp(text, UNITS[i].name)) return number * UNITS[i].bytes;
+    return 0;
+}
+
+/* The program must not hear of a wrong value. The daemon sees the variable too, and reports it. */
+size_t ring_bytes_wanted(void) {
+    const char *text = getenv("PROFD_RING_SIZE");
+    double bytes = text ? parse_size(text) : 0;
+    if (bytes <= 0) bytes = DEFAULT_RING_BYTES;
+    if (bytes < MIN_RING_BYTES) bytes = MIN_RING_BYTES;
+    if (bytes > MAX_RING_BYTES) bytes = MAX_RING_BYTES;
+    return (size_t)bytes;
+}

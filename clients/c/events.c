@@ -1,0 +1,203 @@
+/* Ranges, steps, marks and counters. A range lives in a slot while open, then moves to the ring. */
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "internal.h"
+
+enum { KEPT_DETAILS_CAPACITY = 512 };
+
+/* No two stamps of a lane are equal, so its ranges nest whatever their order in a file. */
+static uint64_t stamp(profd_lane *lane) {
+    uint64_t now = monotonic_ns();
+    return lane->last_stamp = now > lane->last_stamp ? now : lane->last_stamp + 1;
+}
+
+static profd_handle innermost(struct session *session, profd_lane *lane) {
+    for (struct handles *nested = &lane->nested; nested->count; nested->count--)
+        if (is_open(session, nested->items[nested->count - 1]))
+            return nested->items[nested->count - 1];
+    return 0;
+}
+
+/* Returns the label's place in the table, after filling `out`, which starts empty. */
+static uint32_t describe(struct session *session, const profd_label *label, profd_text op,
+                         profd_text details, struct buffer *out) {
+    union packed_label packed;
+    size_t size = pack_label(session, label, op, &packed);
+    uint32_t offset = intern_label(session, &packed, size);
+    if (offset == LABEL_INLINE && !details_add_label(out, &packed, size)) {
+        count_loss(session, PROFD_CLIPPED);
+        offset = 0; /* out of memory: a wrong name is better than a broken ring */
+    }
+    if (details.size && !details_merge(out, details)) count_loss(session, PROFD_CLIPPED);
+    return offset;
+}
+
+static void publish_details(struct slot *slot, const struct buffer *details) {
+    size_t size = details->size < sizeof slot->details ? details->size : sizeof slot->details;
+    STORE(slot->details_size, 0, release);
+    if (!size) return;
+    memcpy(slot->details, details->data, size);
+    STORE(slot->details_size, (uint32_t)size, release);
+}
+
+profd_handle profd_core_begin(profd_lane *lane, enum profd_placement placement,
+                              const profd_label *given, profd_text details) {
+    struct thread *thread = recording_thread();
+    if (!thread) return 0;
+    struct session *session = thread->session;
+
+    profd_handle parent = innermost(session, lane);
+    profd_label label = *given;
+    profd_text op = PROFD_NO_TEXT;
+    char name[PROFD_MAX_NAME];
+    if (is_operator(given)) { /* before anything can fail: a drop must not renumber the rest */
+        op = given->name;
+        label.name = name_operator(session, lane, parent, op, name);
+    }
+    int index = take_slot(thread);
+    if (index < 0) {
+        count_loss(session, PROFD_TOO_MANY_OPEN);
+        return 0;
+    }
+    uint64_t id = take_id(thread);
+    profd_handle range = id << SLOT_BITS | (uint32_t)index;
+    uint16_t depth = (uint16_t)lane->nested.count;
+    bool nests = placement == PROFD_NESTED && handles_push(&lane->nested, range, MAX_DEPTH);
+
+    struct open_range *open = &session->open[index];
+    struct slot *slot = &session->shared->slots[index];
+    open->is_operator = is_operator(given);
+    slot->hidden = LOAD(paused, relaxed);
+    slot->event = (struct event){
+        .id = id,
+        .label = describe(session, &label, op, details, &open->details),
+        .tid = thread->tid,
+        .task = lane->task,
+        .kind = KIND_RANGE,
+        .track = !nests       ? TRACK_OWN
+                 : lane->task ? TRACK_TASK
+                              : TRACK_THREAD,
+        .depth = depth,
+    };
+    publish_details(slot, &open->details);
+    STORE(slot->mark, 0, relaxed);
+    slot->event.start = stamp(lane);
+    if (link_check_if_due(session, slot->event.start)) /* its cost is not the range's */
+        slot->event.start = stamp(lane);
+    STORE(slot->id, id, release);
+    return range;
+}
+
+void profd_core_annotate(profd_handle range, profd_text details) {
+    struct session *session = existing_session();
+    if (!session || !is_open(session, range)) return;
+    struct buffer *kept = &session->open[handle_slot(range)].details;
+    if (!details_merge(kept, details)) count_loss(session, PROFD_CLIPPED);
+    publish_details(&session->shared->slots[handle_slot(range)], kept);
+}
+
+static void clear(struct open_range *open) {
+    if (open->children) free(open->children);
+    open->children = NULL;
+    open->details.size = 0;
+    if (open->details.capacity > KEPT_DETAILS_CAPACITY) {
+        free(open->details.data);
+        open->details = (struct buffer){0};
+    }
+}
+
+void profd_core_end(profd_lane *lane, profd_handle range) {
+    struct session *session = existing_session();
+    if (!session || handle_id(range) < session->first_id) return;
+    if (!is_open(session, range)) {
+        count_loss(session, PROFD_BAD_CALL);
+        return;
+    }
+    struct open_range *open = &session->open[handle_slot(range)];
+    struct slot *slot = &session->shared->slots[handle_slot(range)];
+    struct event event = slot->event;
+    if (lane && innermost(session, lane) == range) {
+        event.end = stamp(lane);
+        lane->nested.count--;
+    } else {
+        uint64_t now = monotonic_ns();
+        event.end = now > event.start ? now : event.start;
+        event.track = TRACK_OWN;
+    }
+    if (!slot->hidden) ring_write(session, &event, &open->details, slot);
+    clear(open);
+    STORE(slot->id, 0, release);
+    atomic_thread_fence(memory_order_release); /* the slot is seen free before it is refilled */
+    release_slot(recording_thread(), handle_slot(range));
+    link_check_if_due(session, event.end);
+}
+
+void profd_core_push(profd_lane *lane, const profd_label *label, profd_text details) {
+    if (!recording_thread()) return;
+    if (!lane->pushes_dropped && handles_push(&lane->pushed, 0, SLOT_COUNT)) {
+        lane->pushed.items[lane->pushed.count - 1] =
+            profd_core_begin(lane, PROFD_NESTED, label, details);
+    } else {
+        lane->pushes_dropped++;
+        profd_core_count_loss(PROFD_TOO_MANY_OPEN);
+    }
+}
+
+void profd_core_pop(profd_lane *lane) {
+    if (lane->pushes_dropped)
+        lane->pushes_dropped--;
+    else if (lane->pushed.count)
+        profd_core_end(lane, lane->pushed.items[--lane->pushed.count]);
+    else
+        profd_core_count_loss(PROFD_BAD_CALL);
+}
+
+/* A step need not nest with the ranges around it, so it has a track of its own. */
+void profd_core_step(profd_lane *lane) {
+    struct session *session = ensure_session();
+    if (!session) return;
+    struct {
+        uint32_t header;
+        char text[32];
+    } arg;
+    int size =
+        snprintf(arg.text, sizeof arg.text, "\"step\"%c%" PRIu64, 0, ADD(session->step_count, 1));
+    arg.header = PROFD_DETAIL_ARG << 24 | (uint32_t)size;
+    profd_text details = {(const char *)&arg, sizeof arg.header + (size_t)size};
+    profd_label label = {PROFD_TEXT("step"), PROFD_NO_TEXT, PROFD_TEXT("step"), PROFD_NO_COLOR};
+
+    restart_operator_counts(session, lane);
+    profd_core_end(NULL, atomic_exchange(&session->step, 0));
+    profd_handle next = profd_core_begin(lane, PROFD_OWN_TRACK, &label, details);
+    profd_core_end(NULL, atomic_exchange(&session->step, next)); /* another thread's, in a race */
+}
+
+static void write_instant(struct event event, const profd_label *label, profd_text details) {
+    struct thread *thread = recording_thread();
+    if (!thread || LOAD(paused, relaxed)) return;
+    struct buffer buffer = {0};
+    event.id = take_id(thread);
+    event.tid = thread->tid;
+    event.label = describe(thread->session, label, PROFD_NO_TEXT, details, &buffer);
+    event.start = stamp(&thread->lane);
+    ring_write(thread->session, &event, &buffer, NULL);
+    free(buffer.data);
+    link_check_if_due(thread->session, event.start);
+}
+
+void profd_core_mark(const profd_label *label, profd_text details) {
+    write_instant((struct event){.kind = KIND_MARK, .track = TRACK_THREAD}, label, details);
+}
+
+void profd_core_counter(const profd_label *label, double value) {
+    struct event event = {.kind = KIND_COUNTER, .track = TRACK_PROCESS};
+    memcpy(&event.end, &value, sizeof value);
+    if (isfinite(value))
+        write_instant(event, label, PROFD_NO_TEXT);
+    else
+        profd_core_count_loss(PROFD_BAD_CALL);
+}

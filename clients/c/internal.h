@@ -1,0 +1,171 @@
+/* The private state of libprofd, and what its files offer one another. */
+#ifndef PROFD_INTERNAL_H
+#define PROFD_INTERNAL_H
+
+#include <pthread.h>
+#include <sys/types.h>
+#include <sys/un.h>
+#include <time.h>
+
+#include "core.h"
+#include "layout.h"
+
+#define LOAD(word, order) atomic_load_explicit(&(word), memory_order_##order)
+#define STORE(word, value, order) atomic_store_explicit(&(word), value, memory_order_##order)
+#define ADD(word, amount) atomic_fetch_add_explicit(&(word), amount, memory_order_relaxed)
+
+enum {
+    MAX_DEPTH = 1024,
+    MAX_LABEL = sizeof(struct label) + 2 * PROFD_MAX_NAME + 2 * PROFD_MAX_GROUP,
+    LABEL_BUCKETS = 1 << 16,
+    SPARE_SLOTS = 8,
+    SOCKET_PATH_SIZE = sizeof((struct sockaddr_un *)0)->sun_path,
+};
+
+/* A program may close our descriptors and reuse their numbers, so each remembers its file. */
+struct descriptor {
+    int number; /* -1 when there is none */
+    dev_t device;
+    ino_t inode;
+};
+
+struct link {
+    atomic_flag busy;
+    struct descriptor socket;
+    char given_path[SOCKET_PATH_SIZE], user_folder[SOCKET_PATH_SIZE];
+    bool path_is_given;
+    _Atomic uint64_t next_check, next_wake;
+};
+
+struct buffer {
+    char *data;
+    size_t size, capacity;
+};
+
+/* The private half of a slot. */
+struct open_range {
+    struct buffer details;
+    struct tally *children; /* operators begun directly inside it */
+    bool is_operator;
+};
+
+/* One per process. A forked child abandons its parent's and makes its own. */
+struct session {
+    struct shared *shared;
+    struct descriptor memory;
+    uint64_t capacity, first_id;
+    struct link link;
+    atomic_bool has_events;
+    _Atomic profd_handle step;
+    _Atomic uint64_t step_count;
+
+    pthread_mutex_t lock; /* over the rare changes to what follows; never held in a system call */
+    uint32_t label_count, free_slot_count, next_thread_entry;
+    uint16_t free_slots[SLOT_COUNT];
+    bool thread_entry_taken[THREAD_COUNT];
+
+    _Atomic uint32_t label_buckets[LABEL_BUCKETS]; /* offset + 1 */
+    struct open_range open[SLOT_COUNT];
+};
+
+struct handles {
+    profd_handle *items;
+    uint32_t count, capacity;
+};
+
+struct profd_lane {
+    uint32_t task; /* 0 for a thread */
+    uint64_t last_stamp;
+    /* An entry counts only while its slot holds its id, so others need never touch the lane. */
+    struct handles nested;
+    struct handles pushed;
+    uint64_t pushes_dropped;
+    struct tally *roots; /* operators with no parent */
+    uint64_t roots_pass;
+};
+
+struct thread {
+    struct session *session;
+    uint32_t tid, spare_count;
+    int entry; /* in the shared table of threads, or -1 */
+    uint64_t next_id, last_id;
+    uint16_t spare_slots[SPARE_SLOTS];
+    struct profd_lane lane;
+};
+
+static inline uint64_t monotonic_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+static inline uint32_t handle_slot(profd_handle range) { return range & (SLOT_COUNT - 1); }
+static inline uint64_t handle_id(profd_handle range) { return range >> SLOT_BITS; }
+
+static inline bool is_open(struct session *session, profd_handle range) {
+    return range &&
+           LOAD(session->shared->slots[handle_slot(range)].id, acquire) == handle_id(range);
+}
+
+static inline void count_loss(struct session *session, enum profd_loss cause) {
+    ADD(session->shared->header.lost[cause], 1);
+}
+
+/* session.c */
+extern _Atomic uint64_t next_id_block; /* outlives fork, so inherited handles match nothing */
+extern atomic_bool paused;
+struct session *existing_session(void);
+struct session *ensure_session(void); /* NULL if profd is disabled or out of memory */
+
+/* describe.c */
+void describe_process(struct shared *shared);
+size_t ring_bytes_wanted(void);
+
+/* link.c */
+bool descriptor_adopt(struct descriptor *descriptor, int number);
+void descriptor_close(struct descriptor *descriptor);
+void link_init(struct link *link);
+void link_check(struct session *session);
+void link_wake(struct session *session);
+
+static inline bool link_check_if_due(struct session *session, uint64_t now) {
+    bool due = now >= LOAD(session->link.next_check, relaxed);
+    if (due) link_check(session);
+    return due;
+}
+
+/* threads.c */
+struct thread *recording_thread(void); /* NULL if there is no session to be had */
+uint64_t take_id(struct thread *thread);
+int take_slot(struct thread *thread); /* -1 if all are in use */
+void release_slot(struct thread *thread, uint32_t slot);
+bool handles_push(struct handles *stack, profd_handle range, uint32_t limit);
+
+/* labels.c */
+union packed_label {
+    struct label label;
+    uint64_t words[MAX_LABEL / 8 + 2];
+};
+profd_text clip_text(profd_text text, size_t limit);
+size_t pack_label(struct session *session, const profd_label *label, profd_text op,
+                  union packed_label *packed);
+uint32_t intern_label(struct session *session, const union packed_label *packed, size_t size);
+profd_text label_name(const void *packed);
+
+/* details.c */
+bool details_add_label(struct buffer *details, const union packed_label *packed, size_t size);
+bool details_merge(struct buffer *details, profd_text more);
+const void *details_label(const struct buffer *details);
+
+/* operators.c */
+bool is_operator(const profd_label *label);
+profd_text name_operator(struct session *session, profd_lane *lane, profd_handle parent,
+                         profd_text type, char name[static PROFD_MAX_NAME]);
+void restart_operator_counts(struct session *session, profd_lane *lane);
+void restart_root_counts(void);
+
+/* ring.c */
+void ring_write(struct session *session, const struct event *event, const struct buffer *details,
+                struct slot *slot);
+
+#endif

@@ -1,0 +1,116 @@
+/* The memory that a program shares with the daemon. profd/daemon/layout.py is its twin, and
+ * docs/shared-memory.md explains both.
+ *
+ *   | header | description | threads | labels | open slots | ring of records ... |
+ *
+ * It explains itself: a daemon that never met the program can read it after the program's death.
+ * Any change of meaning needs a new LAYOUT_VERSION, and the daemon keeps reading the old ones. */
+#ifndef PROFD_LAYOUT_H
+#define PROFD_LAYOUT_H
+
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define LAYOUT_MAGIC 0x6d687364666f7270ull /* "profdshm" */
+
+enum {
+    LAYOUT_VERSION = 1,
+    THREAD_COUNT = 1024,
+    LABEL_BYTES = 2 << 20,
+    SLOT_BITS = 14,
+    SLOT_COUNT = 1 << SLOT_BITS,
+    LOSS_COUNT = 8,
+};
+
+typedef _Atomic uint64_t shared_word;
+
+enum switch_bit { SWITCH_RECORDING = 1, SWITCH_RETIRED = 2 };
+
+/* Each group has a cache line of its own, and one side that writes it. */
+struct header {
+    /* The program, once. */
+    uint64_t magic, version, token, capacity, pid, pid_namespace, descriptor;
+    /* The program. Positions count records from 0 and never wrap. */
+    _Alignas(64) shared_word head;
+    _Alignas(64) shared_word slots_used;
+    shared_word labels_used, description_version;
+    _Alignas(64) shared_word lost[LOSS_COUNT];
+    /* The daemon. It keeps its progress here, where its successor will find it. */
+    _Alignas(64) shared_word tail;
+    shared_word switches, cut;
+    _Alignas(64) shared_word lost_reported[LOSS_COUNT];
+};
+
+/* Strings that end in NUL. description_version is odd while they change. */
+struct description {
+    char command[4096];
+    char environment[8192]; /* NAME=VALUE, only of what tells the job, rank and settings */
+};
+
+struct thread_entry {
+    _Atomic uint32_t tid; /* written last */
+    char name[60];
+};
+
+/* Followed by its domain, category, operator type and name: UTF-8 of the sizes given. */
+struct label {
+    uint32_t color;
+    uint16_t domain_size, category_size, op_size, name_size;
+};
+#define LABEL_INLINE UINT32_MAX /* the table was full: the label is the event's first detail */
+
+enum kind { KIND_RANGE, KIND_MARK, KIND_COUNTER };
+enum track { TRACK_THREAD, TRACK_TASK, TRACK_OWN, TRACK_PROCESS, TRACK_GLOBAL };
+
+struct event {
+    uint64_t start; /* CLOCK_MONOTONIC, ns */
+    uint64_t end;   /* for a counter, the bits of its double */
+    uint64_t id;
+    uint32_t label; /* byte offset in the label table */
+    uint32_t tid;
+    uint32_t task;
+    uint8_t kind;
+    uint8_t track;
+    uint16_t depth;
+};
+
+/* A record is committed once its mark is its position plus one. The records after it that also
+ * have MARK_CONTINUATION carry its details, and are written before it is committed. */
+struct record {
+    shared_word mark;
+    union {
+        struct event event;
+        char details[sizeof(struct event)];
+    };
+};
+#define MARK_CONTINUATION (1ull << 63)
+
+struct slot {
+    shared_word id;   /* written last; 0 while the slot is free */
+    shared_word mark; /* of the record reserved for it. If that is committed, the slot is stale */
+    struct event event;
+    _Atomic uint32_t details_size;
+    uint32_t hidden;   /* begun while the program was paused */
+    char details[448]; /* as much as fits */
+};
+
+struct shared {
+    struct header header;
+    _Alignas(4096) struct description description;
+    struct thread_entry threads[THREAD_COUNT];
+    char labels[LABEL_BYTES];
+    struct slot slots[SLOT_COUNT];
+    struct record ring[];
+};
+
+_Static_assert(sizeof(struct header) == 384, "header");
+_Static_assert(sizeof(struct label) == 12, "label");
+_Static_assert(sizeof(struct record) == 48, "record");
+_Static_assert(sizeof(struct slot) == 512, "slot");
+_Static_assert(offsetof(struct shared, threads) == 0x4000, "threads");
+_Static_assert(offsetof(struct shared, labels) == 0x14000, "labels");
+_Static_assert(offsetof(struct shared, slots) == 0x214000, "slots");
+_Static_assert(offsetof(struct shared, ring) == 0xa14000, "ring");
+
+#endif

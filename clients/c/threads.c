@@ -1,0 +1,154 @@
+/* What each thread keeps to itself, so that threads rarely meet: a lane, ids and spare slots. */
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "internal.h"
+
+enum { ID_BLOCK = 1024 };
+
+static _Thread_local struct thread this_thread;
+static pthread_key_t exit_key;
+static _Atomic uint32_t task_count;
+
+static void clear_lane(profd_lane *lane) {
+    free(lane->nested.items);
+    free(lane->pushed.items);
+    free(lane->roots);
+    *lane = (profd_lane){0};
+}
+
+/* Entries are reused in turn, which leaves the daemon time to read a finished thread's name. */
+static int take_thread_entry(struct session *session) {
+    int found = -1;
+    pthread_mutex_lock(&session->lock);
+    for (int tries = 0; found < 0 && tries < THREAD_COUNT; tries++) {
+        uint32_t entry = session->next_thread_entry++ % THREAD_COUNT;
+        if (!session->thread_entry_taken[entry]) {
+            session->thread_entry_taken[entry] = true;
+            found = (int)entry;
+        }
+    }
+    pthread_mutex_unlock(&session->lock);
+    return found;
+}
+
+static void publish_name(struct thread *thread, profd_text name) {
+    if (thread->entry < 0) return;
+    struct thread_entry *entry = &thread->session->shared->threads[thread->entry];
+    name = clip_text(name, sizeof entry->name);
+    entry->tid = 0;
+    memset(entry->name, 0, sizeof entry->name);
+    memcpy(entry->name, name.data, name.size);
+    entry->tid = thread->tid;
+}
+
+static void join_session(struct thread *thread, struct session *session) {
+    int saved_errno = errno;
+    char name[17] = "";
+    /* A launcher may set RANK after the process connected, but before its first event. */
+    if (!atomic_exchange(&session->has_events, true)) describe_process(session->shared);
+    thread->session = session;
+    thread->tid = (uint32_t)syscall(SYS_gettid);
+    thread->spare_count = 0;
+    thread->next_id = thread->last_id = 0;
+    thread->entry = take_thread_entry(session);
+    prctl(PR_GET_NAME, name);
+    publish_name(thread, (profd_text){name, strlen(name)});
+    pthread_setspecific(exit_key, thread);
+    errno = saved_errno;
+}
+
+static void leave_session(void *exiting) {
+    struct thread *thread = exiting;
+    struct session *session = thread->session;
+    if (session && session == existing_session()) {
+        pthread_mutex_lock(&session->lock);
+        while (thread->spare_count)
+            session->free_slots[session->free_slot_count++] =
+                thread->spare_slots[--thread->spare_count];
+        if (thread->entry >= 0) session->thread_entry_taken[thread->entry] = false;
+        pthread_mutex_unlock(&session->lock);
+    }
+    thread->session = NULL;
+    clear_lane(&thread->lane);
+}
+
+__attribute__((constructor)) static void load(void) {
+    pthread_key_create(&exit_key, leave_session);
+}
+
+struct thread *recording_thread(void) {
+    struct session *session = ensure_session();
+    if (!session) return NULL;
+    struct thread *thread = &this_thread;
+    if (thread->session != session) join_session(thread, session);
+    return thread;
+}
+
+uint64_t take_id(struct thread *thread) {
+    if (thread->next_id == thread->last_id) {
+        thread->next_id = ADD(next_id_block, ID_BLOCK);
+        thread->last_id = thread->next_id + ID_BLOCK;
+    }
+    return thread->next_id++;
+}
+
+int take_slot(struct thread *thread) {
+    if (thread->spare_count) return thread->spare_slots[--thread->spare_count];
+    struct session *session = thread->session;
+    struct header *header = &session->shared->header;
+    int slot = -1;
+    pthread_mutex_lock(&session->lock);
+    if (session->free_slot_count)
+        slot = session->free_slots[--session->free_slot_count];
+    else if (header->slots_used < SLOT_COUNT)
+        slot = (int)header->slots_used++;
+    pthread_mutex_unlock(&session->lock);
+    return slot;
+}
+
+void release_slot(struct thread *thread, uint32_t slot) {
+    if (thread->spare_count < SPARE_SLOTS) {
+        thread->spare_slots[thread->spare_count++] = (uint16_t)slot;
+        return;
+    }
+    struct session *session = thread->session;
+    pthread_mutex_lock(&session->lock);
+    session->free_slots[session->free_slot_count++] = (uint16_t)slot;
+    pthread_mutex_unlock(&session->lock);
+}
+
+bool handles_push(struct handles *stack, profd_handle range, uint32_t limit) {
+    if (stack->count == stack->capacity) {
+        uint32_t capacity = stack->capacity ? 2 * stack->capacity : 8;
+        profd_handle *items =
+            capacity > limit ? NULL : realloc(stack->items, capacity * sizeof *items);
+        if (!items) return false;
+        stack->items = items;
+        stack->capacity = capacity;
+    }
+    stack->items[stack->count++] = range;
+    return true;
+}
+
+void profd_core_name_thread(profd_text name) {
+    struct thread *thread = recording_thread();
+    if (thread) publish_name(thread, name);
+}
+
+profd_lane *profd_core_thread_lane(void) { return &this_thread.lane; }
+
+profd_lane *profd_core_new_task_lane(void) {
+    profd_lane *lane = calloc(1, sizeof *lane);
+    while (lane && !lane->task) lane->task = ADD(task_count, 1) + 1;
+    return lane;
+}
+
+void profd_core_free_task_lane(profd_lane *lane) {
+    clear_lane(lane);
+    free(lane);
+}

@@ -1,0 +1,61 @@
+project(
+  'profd',
+  'c',
+  version: '0.1.0',
+  meson_version: '>= 1.1',
+  default_options: ['c_std=gnu11', 'warning_level=2', 'buildtype=release'],
+)
+
+if host_machine.system() != 'linux'
+  error('profd runs on Linux only')
+endif
+
+python = import('python').find_installation(pure: false)
+client_dir = python.get_install_dir() / 'profd' / 'client'
+
+# One copy of the core serves every binding in a process, and is never unloaded.
+# The suffix gives it its soname without the symbolic links that a wheel cannot hold.
+core = shared_library(
+  'profd',
+  files(
+    'clients/c/describe.c',
+    'clients/c/details.c',
+    'clients/c/events.c',
+    'clients/c/labels.c',
+    'clients/c/link.c',
+    'clients/c/operators.c',
+    'clients/c/ring.c',
+    'clients/c/session.c',
+    'clients/c/threads.c',
+  ),
+  name_suffix: 'so.1',
+  c_args: ['-D_GNU_SOURCE', '-fno-semantic-interposition'],
+  link_args: ['-Wl,-z,nodelete'],
+  dependencies: dependency('threads'),
+  gnu_symbol_visibility: 'hidden',
+  install: true,
+  install_dir: client_dir,
+)
+
+python.extension_module(
+  '_native',
+  files(
+    'profd/client/native/arguments.c',
+    'profd/client/native/json.c',
+    'profd/client/native/lanes.c',
+    'profd/client/native/module.c',
+    'profd/client/native/range.c',
+    'profd/client/native/ready.c',
+  ),
+  include_directories: 'clients/c',
+  link_with: core,
+  install_rpath: '$ORIGIN',
+  install: true,
+  subdir: 'profd/client',
+)
+
+install_subdir(
+  'profd',
+  install_dir: python.get_install_dir(),
+  exclude_directories: ['client/native'],
+)

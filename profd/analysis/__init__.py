@@ -1,0 +1,1 @@
+"""Answers from trace files. Nothing here needs a daemon."""

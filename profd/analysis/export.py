@@ -1,0 +1,117 @@
+"""A selection of traces as one Chrome trace, which profd can read in its turn."""
+
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from profd.errors import Error
+from profd.trace.arrows import Arrows, Place
+from profd.trace.catalog import Catalog
+from profd.trace.encoder import process_lines
+from profd.trace.format import Header, Presence, Summary
+from profd.trace.reader import Reader, open_reader
+from profd.trace.writer import TraceWriter
+
+_LINES_PER_CHUNK = 20_000
+_HEAD_START = 10**6  # ns before the first event, so that no time is negative
+
+_MACROS = """
+CREATE MACRO us(ns) AS printf('%d.%03d', ns // 1000, ns % 1000);
+CREATE MACRO member(key, value) AS ',"' || key || '":' || to_json(value)::VARCHAR;
+"""
+
+# concat() leaves out the members that are null. Ranges are in the encoder's order.
+_LINES = r"""
+WITH texts AS (
+    SELECT *,
+        concat(member('name', name), member('cat', cat), member('cname', cname),
+            member('s', scope), member('pid', pid), member('tid', tid)) AS common,
+        ',"id2":{"local":' || to_json(track)::VARCHAR || '}' AS id2,
+        CASE WHEN earlier = 0 AND NOT continues THEN args ELSE regexp_replace(
+            args, '^\{"id":\d+', concat('\0',
+                CASE WHEN earlier > 0 THEN ',"earlier":' || us(earlier) END,
+                CASE WHEN continues THEN ',"continues":true' END)) END AS full_args
+    FROM events
+)
+SELECT concat('"ph":"', ph, '"', common, id2, ',"ts":' || us(start - $base),
+        CASE WHEN ph IN ('X', 'b') THEN ',"dur":' || us(stop - start) END,
+        ',"args":', full_args, '},', chr(10),
+        CASE WHEN ph = 'b' THEN
+            concat('{"ph":"e"', common, id2, ',"ts":', us(stop - $base), '},', chr(10)) END),
+    CASE WHEN ph IN ('X', 'b') AND NOT continues AND contains(args, '"flow_') THEN
+        json_array(start - $base, stop - $base, pid, tid,
+            coalesce(substr(member('cat', cat), 2) || id2 || ',', ''),
+            json_extract(args, '$.flow_out'), json_extract(args, '$.flow_in')) END
+FROM texts ORDER BY stop NULLS FIRST, start DESC, id
+"""
+
+_PRESENCE = """
+SELECT pid, min(start) - $base, max(stop) - $base,
+    count(*) FILTER (ph IN ('X', 'b') AND NOT continues)
+FROM events WHERE ph != 'M' GROUP BY pid
+"""
+_LOSSES = """
+SELECT pid, args->>'cause', sum(TRY_CAST(args->>'count' AS BIGINT))::BIGINT
+FROM events WHERE ph = 'i' AND cat = 'loss' AND id IS NULL GROUP BY ALL
+"""
+
+_Keys = list[str] | None
+_decode_flow = msgspec.json.Decoder(tuple[int, int, int, int, str, _Keys, _Keys]).decode
+
+
+def export(catalog: Catalog, output: Path, on_file: Callable[[], None] = lambda: None) -> Summary:
+    """The file appears only once it is whole. Its name says whether to compress it."""
+    base = catalog.since - _HEAD_START
+    hosts = ",".join(sorted({process.host for process in catalog.processes.values()})[:8])
+    temporary = output.with_name(f".{output.name}.{secrets.token_hex(4)}")
+    try:
+        writer = TraceWriter(temporary, Header.new(base, hosts), output.suffix == ".gz", 0o666)
+        try:
+            with open_reader(catalog) as reader:
+                _Exporter(catalog, reader, writer).run(on_file)
+            writer.finish(output)
+        except BaseException:
+            writer.discard()
+            raise
+    except OSError as error:
+        raise Error(f"cannot write {output}: {error.strerror}") from None
+    return writer.summary
+
+
+class _Exporter:
+    def __init__(self, catalog: Catalog, reader: Reader, writer: TraceWriter) -> None:
+        self._processes = catalog.processes
+        self._reader, self._writer = reader, writer
+        self._base = {"base": writer.header.base}
+        self._arrows = Arrows()
+
+    def run(self, on_file: Callable[[], None]) -> None:
+        database = self._reader.database
+        database.execute(_MACROS)
+        names = [process_lines(process) for process in self._processes.values()]
+        self._writer.append(names, Summary(processes=self._processes))
+        for _ in self._reader.parts():
+            summary = self._summarize()
+            database.execute(_LINES, self._base)
+            while rows := database.fetchmany(_LINES_PER_CHUNK):
+                lines = [self._bind(flow) + line if flow else "{" + line for line, flow in rows]
+                self._writer.append(["".join(lines).encode()], summary)
+                summary = Summary()
+            on_file()
+        self._writer.append(list(self._arrows.remaining()), Summary())
+
+    def _summarize(self) -> Summary:
+        database, summary = self._reader.database, Summary()
+        for pid, first, last, ranges in database.execute(_PRESENCE, self._base).fetchall():
+            summary.note(pid, Presence(first, last, ranges))
+        for pid, cause, count in database.execute(_LOSSES).fetchall():
+            summary.presence[pid].lost[cause] = count
+        return summary
+
+    def _bind(self, flow: str) -> str:
+        start, end, pid, tid, track, flow_out, flow_in = _decode_flow(flow)
+        place = Place(start, end, pid, tid, track.encode())
+        job = self._processes[pid].job
+        return "{" + self._arrows.bind(place, job, flow_out or (), flow_in or ()).decode()

@@ -1,0 +1,1 @@
+"""profctl: one module for each command, with `configure(parser)` and `run(arguments)`."""

@@ -1,0 +1,55 @@
+"""List the jobs in the traces. A process that has no job gets a line of its own.
+
+example:
+  profctl list --last 1d
+"""
+
+import argparse
+import itertools
+import json
+
+from profd.analysis.jobs import Job, jobs_in
+from profd.cli import traces
+from profd.cli.terminal import local_time, note, print_table
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    traces.add_arguments(parser)
+    parser.add_argument(
+        "--json", action="store_true", help="print JSON, with times in Unix seconds"
+    )
+
+
+def _spans(numbers: list[int]) -> str:
+    runs = (
+        [n for _, n in run]
+        for _, run in itertools.groupby(enumerate(numbers), lambda x: x[1] - x[0])
+    )
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _row(job: Job) -> list[object]:
+    hosts = job.hosts[0] + (f" +{len(job.hosts) - 1}" if len(job.hosts) > 1 else "")
+    times = (local_time(at / 1e9) for at in (job.presence.first, job.presence.last))
+    name = job.id or f"(pid {job.processes[0].pid})"
+    return [name, hosts, _spans(job.ranks) or None, *times, job.command]
+
+
+def _facts(job: Job) -> dict[str, object]:
+    return {
+        **{key: getattr(job, key) for key in ("id", "command", "hosts", "ranks")},
+        "pids": [process.pid for process in job.processes],
+        "start": job.presence.first / 1e9,
+        "end": job.presence.last / 1e9,
+    }
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with traces.open_catalog(arguments) as catalog:
+        jobs = jobs_in(catalog)
+    if arguments.json:
+        print(json.dumps([_facts(job) for job in jobs], indent=2))
+    elif jobs:
+        print_table(["JOB", "HOSTS", "RANKS", "START", "END", "COMMAND"], map(_row, jobs))
+    else:
+        note("the traces hold only host counters" if catalog.files else catalog.explain_emptiness())

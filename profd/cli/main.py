@@ -1,0 +1,76 @@
+"""Chooses the command, and turns expected failures into one line and an exit code."""
+
+import argparse
+import difflib
+import logging
+import os
+import sys
+from importlib import import_module
+
+from profd.cli.terminal import note
+from profd.errors import Error
+
+COMMANDS = {
+    "run": "Record a command and its children",
+    "status": "Show the daemon, its clients and their open ranges, GPUs and losses",
+    "start": "Start recording, or record for a set time",
+    "stop": "Stop recording, and finish the current files",
+    "dump": "Finish the current files, and print their paths",
+    "mark": "Record an instant",
+    "config": "Show or change settings",
+    "list": "List the jobs in the traces",
+    "export": "Join a job or a time window into one file",
+}
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<17}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "usage: profctl COMMAND [OPTIONS]\n\nControl profd, the flight recorder for GPU hosts, "
+        f"and read its traces.\n\ncommands:\n{commands}\n\n"
+        "example:\n  profctl run -- python train.py\n\n`profctl COMMAND --help` says more."
+    )
+
+
+def _dispatch(name: str, words: list[str]) -> None:
+    module = import_module(f"profd.cli.{name.replace('-', '_')}")
+    parser = argparse.ArgumentParser(
+        prog=f"profctl {name}",
+        description=module.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    module.configure(parser)
+    module.run(parser.parse_args(words) if name == "run" else parser.parse_intermixed_args(words))
+
+
+def main() -> None:
+    name, *words = sys.argv[1:] or [""]
+    logging.basicConfig(format="profctl: %(message)s")
+    try:
+        if name in COMMANDS:
+            _dispatch(name, words)
+        elif name in ("-h", "--help", "help"):
+            print(_overview())
+        elif name == "--version":
+            print(import_module("importlib.metadata").version("profd"))
+        elif name:
+            nearest = difflib.get_close_matches(name, COMMANDS, n=1, cutoff=0)[0]
+            note(f"unknown command {name!r}; did you mean {nearest!r}? See `profctl --help`")
+            sys.exit(2)
+        else:
+            print(_overview(), file=sys.stderr)
+            sys.exit(2)
+        sys.stdout.flush()
+    except Error as error:
+        note(str(error))
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()

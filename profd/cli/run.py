@@ -1,0 +1,145 @@
+"""Record a command and its children, under the running daemon or else a private one.
+
+examples:
+  profctl run -- python train.py
+  profctl run --set gpu_period=50ms -o '{job}-{host}.json.gz' -- torchrun train.py
+"""
+
+import argparse
+import os
+import re
+import signal
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from profd import config, control, protocol
+from profd.cli.terminal import count, note
+from profd.errors import Error, UsageError
+from profd.launch import child
+from profd.launch.environment import choose_job, recording_environment, variables_for
+from profd.launch.private_daemon import private_daemon
+from profd.units import about_duration
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "profctl run [--set NAME=VALUE] [-o FILE] -- CMD..."
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a setting; one that is not per program gets the command a private daemon",
+    )
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="also export the job; may hold {host} and {job}"
+    )
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, metavar="CMD", help="the command and its arguments"
+    )
+
+
+def _split_settings(assignments: list[str]) -> tuple[dict[str, str], dict[str, Any]]:
+    """The program's environment variables, and the daemon's settings."""
+    given = {config.canonical_name(k): v for k, v in config.parse_assignments(assignments).items()}
+    parsed = config.parse(
+        {k: v for k, v in given.items() if k not in config.ENVIRONMENT_ONLY}, "--set"
+    )
+    for_daemon = {
+        name: value for name, value in parsed.items() if not config.SETTINGS[name].per_program
+    }
+    variables = variables_for({k: v for k, v in given.items() if k not in for_daemon})
+    for complaint in config.read_environment({**os.environ, **variables})[1]:
+        raise UsageError(complaint)
+    return variables, for_daemon
+
+
+def _recording_daemon() -> Path | None:
+    try:
+        with control.Daemon() as daemon:
+            status = daemon.ask(protocol.Status(), control.QUICK_TIMEOUT)
+    except Error:
+        return None
+    return daemon.path if status["recording"] else None
+
+
+def _output_path(template: str, job: str) -> Path:
+    from profd.cli.export import check_output
+    from profd.trace.folder import host_name
+
+    named = template.replace("{host}", host_name()).replace("{job}", re.sub(r"[/\0]", "_", job))
+    check_output(Path(named))
+    return Path(named)
+
+
+def _report(socket: Path, job: str, began: int, outcome: str, output: Path | None) -> None:
+    from profd.analysis.jobs import jobs_in
+    from profd.cli import export, traces
+    from profd.events import Loss
+    from profd.trace.catalog import Catalog, Selection
+
+    with control.Daemon(socket) as daemon:
+        sources = traces.from_daemon(daemon, since=began)
+        status = daemon.ask(protocol.Status())
+        catalog = Catalog(sources, Selection(since=began, jobs=frozenset([job])))
+        note(f"job {job} {outcome}")
+        if problem := status["traces"]["problem"]:
+            note(problem)
+        if not catalog.files:
+            note("nothing was recorded: the command ran no Python, and sent no events")
+            return
+        (recorded,) = jobs_in(catalog)
+        processes = count(len(recorded.processes), "process", "processes")
+        gpus = count(len(status["gpus"]), "GPU") if status["gpus"] else "the host"
+        ranges = count(recorded.presence.ranges, "range")
+        note(f"recorded {ranges} from {processes}, with counters of {gpus}")
+        if not status["gpus"] and status["gpu_problem"] != "starting":
+            note(f"no GPU counters: {status['gpu_problem']}")
+        for cause, number in recorded.presence.lost.items():
+            note(f"lost {number:,} to {cause}: {Loss[cause].value}")
+        first = catalog.files[0].source.name
+        if len(catalog.files) == 1:
+            note(f"trace: {first}")
+        else:
+            note(f"traces: {len(catalog.files)} files in {Path(first).parent}")
+        if output:
+            export.write(catalog, output)
+            note(f"exported to {output}; open it at https://ui.perfetto.dev")
+        else:
+            note(f"to get one file of your own: profctl export job:{job} -o trace.json.gz")
+
+
+def _outcome(code: int, seconds: float) -> str:
+    how = "finished" if code == 0 else f"exited with code {code}"
+    if code < 0:
+        how = f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    return f"{how} after {about_duration(seconds)}"
+
+
+def run(arguments: argparse.Namespace) -> None:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command:
+        raise UsageError("give a command to run, as in: profctl run -- python train.py")
+    variables, for_daemon = _split_settings(arguments.set)
+    environment = {**os.environ, **variables}
+    job = choose_job(environment)
+    output = _output_path(arguments.output, job) if arguments.output else None
+
+    with ExitStack() as stack:
+        socket = None if for_daemon else _recording_daemon()
+        try:
+            socket = socket or stack.enter_context(private_daemon(for_daemon))
+        except UsageError:
+            raise
+        except (Error, OSError) as error:
+            note(f"{error}; running the command without recording it")
+            child.exit_like(child.run(command, environment))
+        began, clock = time.time_ns(), time.monotonic()
+        code = child.run(command, recording_environment(environment, socket, job))
+        try:
+            _report(socket, job, began, _outcome(code, time.monotonic() - clock), output)
+        except Error as error:
+            note(str(error))
+            code = code or int(output is not None)
+    child.exit_like(code)

@@ -1,0 +1,87 @@
+"""Show the daemon, its clients and their open ranges, the GPUs, and what was lost.
+
+example:
+  profctl status --json | jq .lost
+"""
+
+import argparse
+import json
+from typing import Any
+
+from profd import control, protocol
+from profd.cli.terminal import count, local_time, print_table, printable
+from profd.units import about_duration, about_size
+
+_RANGES_SHOWN = 4
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+
+
+def _open_ranges(client: dict[str, Any]) -> str | None:
+    shown = [
+        f"{r['name']} ({about_duration(r['age_s'])})" for r in client["open_ranges"][:_RANGES_SHOWN]
+    ]
+    if (more := client["open_count"] - len(shown)) > 0:
+        shown.append(f"and {more:,} more")
+    return ", ".join(shown) or None
+
+
+def _gpu_row(gpu: dict[str, Any]) -> list[object]:
+    def shown(counter: str, unit: str) -> str | None:
+        value = gpu["counters"].get(counter)
+        return None if value is None else f"{value:.0f}{unit}" if unit else about_size(value)
+
+    others = ", ".join(f"{each['name'] or '?'} ({each['pid']})" for each in gpu["unconnected"])
+    readings = [
+        shown("utilization", "%"),
+        shown("memory_used", ""),
+        shown("power", " W"),
+        shown("temperature", " C"),
+    ]
+    return [gpu["index"], gpu["name"], *readings, others or None]
+
+
+def _facts(status: dict[str, Any]) -> list[tuple[str, str]]:
+    traces, sampler = status["traces"], status["sampler"]
+    kept = "none finished yet"
+    if traces["files"]:
+        kept = f"{count(traces['files'], 'file')}, {about_size(traces['bytes'])}, "
+        kept += f"back to {local_time(traces['oldest'])}"
+    state = "recording" if status["recording"] else "not recording; `profctl start` starts it"
+    losses = [
+        f"{n:,} to {cause}: {status['loss_advice'][cause]}" for cause, n in status["lost"].items()
+    ]
+    failures = [f"GPU {gpu['index']}: {gpu['failure']}" for gpu in status["gpus"] if gpu["failure"]]
+    warnings = [f"pid {c['pid']}: {text}" for c in status["clients"] for text in c["warnings"]]
+    return [
+        ("State", state),
+        ("Daemon", f"profd {status['version']}, pid {status['pid']}, at {status['socket']}"),
+        ("Traces", f"{traces['folder']}: {kept}"),
+        ("GPUs", status["gpu_problem"] or str(len(status["gpus"]))),
+        ("Sampler", sampler["backend"] + (f": {sampler['reason']}" if sampler["reason"] else "")),
+        ("Clients", str(len(status["clients"]))),
+        *(("Lost", loss) for loss in losses or ["nothing"]),
+        *(("Problem", text) for text in filter(None, [traces["problem"], *failures, *warnings])),
+    ]
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with control.Daemon() as daemon:
+        status = daemon.ask(protocol.Status(), control.QUICK_TIMEOUT)
+    if arguments.json:
+        print(json.dumps(status, indent=2))
+        return
+    for title, text in _facts(status):
+        print(f"{title:<9}{printable(text)}")
+    if status["gpus"]:
+        print()
+        heading = ["GPU", "NAME", "BUSY", "MEMORY", "POWER", "TEMP", "NOT CONNECTED"]
+        print_table(heading, map(_gpu_row, status["gpus"]))
+    if status["clients"]:
+        print()
+        rows = (
+            [c["pid"], c["name"], c["job"], c["rank"], _open_ranges(c)] for c in status["clients"]
+        )
+        print_table(["PID", "NAME", "JOB", "RANK", "OPEN RANGES, OLDEST FIRST"], rows)

@@ -1,0 +1,137 @@
+"""The TRACE arguments and filters of every command that reads traces."""
+
+import argparse
+import glob
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import datetime, timedelta
+from functools import partial
+from pathlib import Path
+
+from profd import config, control, protocol, units
+from profd.errors import Error, NoDaemonError, UsageError
+from profd.trace import folder
+from profd.trace.catalog import EARLIEST, LATEST, Catalog, Selection, Source
+
+_SUFFIXES = (".json", ".json.gz", folder.PARTIAL)
+_TIME_OF_DAY = r"\d{1,2}:\d\d"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "traces",
+        nargs="*",
+        metavar="TRACE",
+        help="a file, a folder, a glob or job:ID; with none, all your traces up to now",
+    )
+    group = parser.add_argument_group("filters")
+    group.add_argument("--last", metavar="D", help="only the last D before now, such as 10m")
+    group.add_argument("--since", metavar="T", help="a local time: 14:05, or 2026-03-01T14:05:30")
+    group.add_argument("--until", metavar="T", help="the same")
+    for name, kind in (("pid", int), ("rank", int), ("job", str), ("host", str)):
+        group.add_argument(
+            f"--{name}", type=kind, action="append", default=[], help="may be repeated"
+        )
+
+
+def parse_time(text: str, flag: str) -> int:
+    """In ns of wall time. A time of day means its latest occurrence."""
+    text = text.strip()
+    try:
+        if re.fullmatch(r"@?\d{9,10}(\.\d*)?", text):
+            seconds, _, fraction = text.lstrip("@").partition(".")
+            return int(seconds + fraction[:9].ljust(9, "0"))
+        now = datetime.now()
+        if is_time_of_day := re.match(_TIME_OF_DAY, text):
+            text = f"{now.date()}T{'0' * (text[1] == ':')}{text}"
+        # Python 3.10 takes only fractions of three or six digits, and no Z.
+        text = re.sub(r"\.(\d+)", lambda match: "." + match[1][:6].ljust(6, "0"), text)
+        moment = datetime.fromisoformat(re.sub(r"[zZ]$", "+00:00", text))
+        if is_time_of_day and moment.timestamp() > now.timestamp():
+            moment -= timedelta(days=1)
+        return min(max(round(moment.timestamp() * 10**6) * 1000, 0), LATEST)
+    except (ValueError, OverflowError):
+        raise UsageError(
+            f"{flag} {text!r}: expected a time such as 14:05, 2026-03-01T14:05:30, or Unix seconds"
+        ) from None
+
+
+def _selection(arguments: argparse.Namespace, jobs: list[str]) -> Selection:
+    since = parse_time(arguments.since, "--since") if arguments.since else EARLIEST
+    until = parse_time(arguments.until, "--until") if arguments.until else LATEST
+    if until < since and re.match(_TIME_OF_DAY, arguments.until):
+        until += 86400 * 10**9  # it has yet to come today
+    if arguments.last:
+        if arguments.since:
+            raise UsageError("give --last or --since, not both")
+        try:
+            length = units.parse_duration(arguments.last)
+        except ValueError as error:
+            raise UsageError(f"--last {arguments.last!r}: {error}") from None
+        since = max(min(until, time.time_ns()) - round(length * 1e9), 0)
+    if since > until:
+        raise UsageError("--since is later than --until")
+    filters = (arguments.pid, arguments.rank, arguments.job + jobs, arguments.host)
+    return Selection(since, until, *map(frozenset, filters))
+
+
+def _file(path: Path, required: bool) -> Source:
+    return Source(str(path), lambda: path.open("rb"), required)
+
+
+def _search(place: Path) -> list[Source]:
+    paths = (Path(root, name) for root, _, names in os.walk(place) for name in names)
+    return [_file(path, False) for path in sorted(paths) if path.name.endswith(_SUFFIXES)]
+
+
+def _named(argument: str) -> list[Source]:
+    path = Path(argument).expanduser()
+    if os.path.lexists(path):
+        return _search(path) if path.is_dir() else [_file(path, True)]
+    if matches := sorted(glob.glob(str(path), recursive=True)):
+        return [source for match in matches for source in _named(match)]
+    raise Error(f"{argument}: no such file or folder")
+
+
+def through(daemon: control.Daemon, paths: list[str], required: bool) -> list[Source]:
+    return [Source(path, partial(daemon.open_trace, path), required) for path in paths]
+
+
+def from_daemon(daemon: control.Daemon, since: int) -> list[Source]:
+    """A file's name says when it ends, which saves opening a week of them."""
+    paths = daemon.ask(protocol.ListTraces())["paths"]
+    return through(
+        daemon, [path for path in paths if folder.span_of(path)[1] * 1e9 >= since], False
+    )
+
+
+def _callers_own(stack: ExitStack, since: int) -> tuple[list[Source], str]:
+    user_dir = config.Sources(system=False).load().output_dir
+    try:
+        daemon = stack.enter_context(control.Daemon())
+    except NoDaemonError:
+        places = [user_dir]
+        if os.access(config.SYSTEM_FILE, os.R_OK) or not os.path.lexists(config.SYSTEM_FILE):
+            places.append(config.Sources(system=True).load().output_dir)
+        places = list(dict.fromkeys(places))
+        return [s for place in places for s in _search(place)], " or ".join(map(str, places))
+    private = [source for place in folder.private_folders(user_dir) for source in _search(place)]
+    return from_daemon(daemon, since) + private, f"the daemon at {daemon.path}"
+
+
+@contextmanager
+def open_catalog(arguments: argparse.Namespace, ignore: Path | None = None) -> Iterator[Catalog]:
+    jobs = [name.removeprefix("job:") for name in arguments.traces if name.startswith("job:")]
+    names = [name for name in arguments.traces if not name.startswith("job:")]
+    selection = _selection(arguments, jobs)
+    with ExitStack() as stack:
+        if names:
+            sources, where = [s for name in names for s in _named(name)], ", ".join(names)
+        else:
+            sources, where = _callers_own(stack, selection.since)
+        ignored = ignore and os.path.realpath(ignore)
+        kept = [s for s in sources if s.required or os.path.realpath(s.name) != ignored]
+        yield Catalog(kept, selection, where)

@@ -1,0 +1,52 @@
+"""What a traced program calls. It loads only the C extension and a few small modules."""
+
+import os
+import sys
+
+
+def _find_built_copy() -> None:
+    """In a checkout's root, the sources shadow the installed package, which has the extension."""
+    for folder in [*__path__, *(f"{entry}/profd/client" for entry in sys.path if entry)]:
+        if os.access(f"{folder}/libprofd.so.1", os.R_OK):
+            if folder not in __path__:
+                __path__.append(folder)
+            return
+    raise ImportError(
+        f"profd's C extension is not built: {__path__[0]} holds only sources. Install the "
+        "package with `pip install .`, or run `make demo` and use .venv/bin/python"
+    )
+
+
+_find_built_copy()
+
+from profd.client._native import (  # noqa: E402
+    connect,
+    counter,
+    end_range,
+    hand_over,
+    mark,
+    op,
+    pause,
+    pop_range,
+    push_range,
+    range,
+    resume,
+    start_range,
+    step,
+)
+
+__all__ = [
+    "connect",
+    "counter",
+    "end_range",
+    "hand_over",
+    "mark",
+    "op",
+    "pause",
+    "pop_range",
+    "push_range",
+    "range",
+    "resume",
+    "start_range",
+    "step",
+]

@@ -1,0 +1,232 @@
+/* Args and flow keys as details, in bounded time and space whatever the values are. */
+#include "native.h"
+
+#include <math.h>
+
+enum { MAX_NESTING = 8, MAX_STRING = 4096, MAX_ITEMS = 256, MAX_FLOW_KEY = 256 };
+
+struct writer {
+    char *data; /* of PROFD_MAX_DETAILS bytes */
+    size_t size;
+    bool full;        /* the current item has run out of room */
+    bool clipped;     /* something was shortened or left out */
+    bool interrupted; /* an error is pending that must reach the program */
+};
+
+static void put(struct writer *out, profd_text text) {
+    out->full |= out->size + text.size > PROFD_MAX_DETAILS;
+    if (out->full) return;
+    memcpy(out->data + out->size, text.data, text.size);
+    out->size += text.size;
+}
+
+static void put_char(struct writer *out, char c) { put(out, (profd_text){&c, 1}); }
+
+static void put_c_string(struct writer *out, const char *text) {
+    put(out, (profd_text){text, strlen(text)});
+}
+
+static bool has_stopped(const struct writer *out) { return out->full || out->interrupted; }
+
+static void put_string(struct writer *out, PyObject *value) {
+    PyObject *str = to_text(value);
+    out->interrupted |= !str;
+    profd_text text = str_text(str);
+    put_char(out, '"');
+    for (size_t i = 0; i < text.size; i++) {
+        unsigned char c = (unsigned char)text.data[i];
+        if (i >= MAX_STRING && (c & 0xc0) != 0x80) {
+            put(out, PROFD_TEXT("…"));
+            out->clipped = true;
+            break;
+        }
+        if (c < ' ' || c == '"' || c == '\\') {
+            char escape[7];
+            snprintf(escape, sizeof escape, "\\u%04x", c);
+            put_c_string(out, escape);
+        } else {
+            put_char(out, (char)c);
+        }
+    }
+    put_char(out, '"');
+    Py_XDECREF(str);
+}
+
+static void put_integer(struct writer *out, PyObject *value) {
+    int overflow;
+    long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
+    if (overflow) {
+        put_string(out, value);
+        return;
+    }
+    char digits[20], *first = digits + sizeof digits;
+    unsigned long long rest = number < 0 ? -(unsigned long long)number : (unsigned long long)number;
+    do *--first = (char)('0' + rest % 10);
+    while (rest /= 10);
+    if (number < 0) *--first = '-';
+    put(out, (profd_text){first, (size_t)(digits + sizeof digits - first)});
+}
+
+/* JSON has no NaN or infinity, so those become text. */
+static void put_float(struct writer *out, double number) {
+    char *text = PyOS_double_to_string(number, 'r', 0, Py_DTSF_ADD_DOT_0, NULL);
+    if (!text) {
+        PyErr_Clear();
+        out->full = true;
+        return;
+    }
+    if (!isfinite(number)) put_char(out, '"');
+    put_c_string(out, text);
+    if (!isfinite(number)) put_char(out, '"');
+    PyMem_Free(text);
+}
+
+static void put_value(struct writer *out, PyObject *value, int nesting);
+
+/* Converting an item may run code that changes its container, so items are held meanwhile. */
+static bool next_pair(PyObject *dict, Py_ssize_t *at, PyObject **key, PyObject **value) {
+    if (!PyDict_Next(dict, at, key, value)) return false;
+    Py_INCREF(*key);
+    Py_INCREF(*value);
+    return true;
+}
+
+static void put_pair(struct writer *out, PyObject *key, char between, PyObject *value,
+                     int nesting) {
+    put_string(out, key);
+    put_char(out, between);
+    if (!has_stopped(out)) put_value(out, value, nesting);
+    Py_DECREF(key);
+    Py_DECREF(value);
+}
+
+static void put_dict(struct writer *out, PyObject *dict, int nesting) {
+    PyObject *key, *value;
+    Py_ssize_t at = 0;
+    out->clipped |= PyDict_GET_SIZE(dict) > MAX_ITEMS;
+    put_char(out, '{');
+    for (int i = 0; i < MAX_ITEMS && !has_stopped(out) && next_pair(dict, &at, &key, &value); i++) {
+        if (i) put_char(out, ',');
+        put_pair(out, key, ':', value, nesting);
+    }
+    put_char(out, '}');
+}
+
+static bool is_list(PyObject *value) { return PyList_Check(value) || PyTuple_Check(value); }
+
+static void put_list(struct writer *out, PyObject *list, int nesting) {
+    out->clipped |= Py_SIZE(list) > MAX_ITEMS;
+    put_char(out, '[');
+    for (Py_ssize_t i = 0; i < MAX_ITEMS && i < Py_SIZE(list) && !has_stopped(out); i++) {
+        PyObject *item = Py_NewRef(PySequence_Fast_GET_ITEM(list, i));
+        if (i) put_char(out, ',');
+        put_value(out, item, nesting);
+        Py_DECREF(item);
+    }
+    put_char(out, ']');
+}
+
+static void put_other(struct writer *out, PyObject *value, int nesting) {
+    PyObject *plain = PyObject_CallOneArg(describe_value, value);
+    if (plain)
+        put_value(out, plain, nesting);
+    else if (forgive_error() == 0)
+        put(out, PROFD_TEXT("\"?\""));
+    else
+        out->interrupted = true;
+    Py_XDECREF(plain);
+}
+
+static void put_value(struct writer *out, PyObject *value, int nesting) {
+    if (value == Py_None) {
+        put(out, PROFD_TEXT("null"));
+    } else if (PyBool_Check(value)) {
+        put_c_string(out, value == Py_True ? "true" : "false");
+    } else if (PyLong_Check(value)) {
+        put_integer(out, value);
+    } else if (PyFloat_Check(value)) {
+        put_float(out, PyFloat_AS_DOUBLE(value));
+    } else if (PyUnicode_Check(value)) {
+        put_string(out, value);
+    } else if (nesting == MAX_NESTING) {
+        put(out, PROFD_TEXT("\"…\""));
+        out->clipped = true;
+    } else if (PyDict_Check(value)) {
+        put_dict(out, value, nesting + 1);
+    } else if (is_list(value)) {
+        put_list(out, value, nesting + 1);
+    } else {
+        put_other(out, value, nesting + 1);
+    }
+}
+
+static size_t begin_item(struct writer *out) {
+    size_t start = out->size;
+    put(out, PROFD_TEXT("\0\0\0\0"));
+    return start;
+}
+
+/* An item that did not fit is taken back whole, and a smaller one may still follow. */
+static void end_item(struct writer *out, size_t start, enum profd_detail tag) {
+    uint32_t header = (uint32_t)tag << 24 | (uint32_t)(out->size - start - sizeof header);
+    if (out->full)
+        out->size = start;
+    else
+        memcpy(out->data + start, &header, sizeof header);
+    out->clipped |= out->full;
+    out->full = false;
+}
+
+static void put_args(struct writer *out, PyObject *args) {
+    PyObject *dict = PyDict_Check(args) ? Py_NewRef(args) : PyDict_New(), *key, *value;
+    if (!dict || (dict != args && PyDict_Update(dict, args) < 0)) {
+        out->interrupted = forgive_error() < 0;
+        Py_XDECREF(dict);
+        return;
+    }
+    out->clipped |= PyDict_GET_SIZE(dict) > MAX_ITEMS;
+    Py_ssize_t at = 0;
+    for (int i = 0; i < MAX_ITEMS && !out->interrupted && next_pair(dict, &at, &key, &value); i++) {
+        size_t start = begin_item(out);
+        put_pair(out, key, '\0', value, 0);
+        end_item(out, start, PROFD_DETAIL_ARG);
+    }
+    Py_DECREF(dict);
+}
+
+static void put_flow(struct writer *out, PyObject *key, enum profd_detail tag) {
+    Py_INCREF(key);
+    PyObject *str = to_text(key);
+    profd_text text = str_text(str);
+    size_t start = begin_item(out);
+    out->interrupted |= !str;
+    out->full |= text.size > MAX_FLOW_KEY;
+    put(out, text);
+    end_item(out, start, tag);
+    Py_XDECREF(str);
+    Py_DECREF(key);
+}
+
+static void put_flows(struct writer *out, PyObject *keys, enum profd_detail tag) {
+    if (!is_list(keys)) {
+        put_flow(out, keys, tag);
+        return;
+    }
+    out->clipped |= Py_SIZE(keys) > MAX_ITEMS;
+    for (Py_ssize_t i = 0; i < MAX_ITEMS && i < Py_SIZE(keys) && !out->interrupted; i++)
+        put_flow(out, PySequence_Fast_GET_ITEM(keys, i), tag);
+}
+
+PyObject *encode_details(PyObject *args, PyObject *flow_out, PyObject *flow_in) {
+    /* Not on the stack, which a program may have made small for its threads. */
+    struct writer out = {.data = profd_core_enabled() ? PyMem_RawMalloc(PROFD_MAX_DETAILS) : NULL};
+    if (!out.data) return PyBytes_FromString("");
+    if (flow_out) put_flows(&out, flow_out, PROFD_DETAIL_FLOW_OUT);
+    if (flow_in && !out.interrupted) put_flows(&out, flow_in, PROFD_DETAIL_FLOW_IN);
+    if (args && !out.interrupted) put_args(&out, args);
+    if (out.clipped) profd_core_count_loss(PROFD_CLIPPED);
+    PyObject *details =
+        out.interrupted ? NULL : PyBytes_FromStringAndSize(out.data, (Py_ssize_t)out.size);
+    PyMem_RawFree(out.data);
+    return details;
+}

@@ -1,0 +1,130 @@
+/* Which lane the caller is on: its asyncio task's, else its thread's.
+ * It imports nothing and runs no Python code, in which a signal handler's exception could land. */
+#include "native.h"
+
+#include <pthread.h>
+
+/* Every switch of task enters a context, so until that happens the last answer holds. */
+static _Thread_local struct {
+    uint64_t thread_state, context_version, lanes_freed;
+    profd_lane *lane;
+} cache;
+static uint64_t lanes_freed;
+
+static _Thread_local uint64_t introduced_in;
+static uint64_t generation = 1; /* a forked child's threads must give their names again */
+
+static PyObject *asyncio_name, *get_running_loop, *current_task;
+static PyObject *task_lanes; /* the task's address -> a capsule of its lane */
+
+static void count_fork(void) { generation++; }
+
+int lanes_init(void) {
+    pthread_atfork(NULL, NULL, count_fork);
+    asyncio_name = PyUnicode_InternFromString("_asyncio");
+    task_lanes = PyDict_New();
+    return asyncio_name && task_lanes ? 0 : -1;
+}
+
+static bool find_asyncio(void) {
+    if (current_task) return true;
+    PyObject *asyncio = Py_XNewRef(PyDict_GetItem(PyImport_GetModuleDict(), asyncio_name));
+    if (!asyncio) return false;
+    Py_XSETREF(get_running_loop, PyObject_GetAttrString(asyncio, "_get_running_loop"));
+#if PY_VERSION_HEX >= 0x030c0000
+    if (get_running_loop) current_task = PyObject_GetAttrString(asyncio, "current_task");
+#else
+    PyObject *tasks = get_running_loop ? PyObject_GetAttrString(asyncio, "_current_tasks") : NULL;
+    if (tasks) current_task = PyObject_GetAttrString(tasks, "get");
+    Py_XDECREF(tasks);
+#endif
+    Py_DECREF(asyncio);
+    return current_task;
+}
+
+static void free_lane(PyObject *capsule) {
+    lanes_freed++;
+    profd_core_free_task_lane(PyCapsule_GetPointer(capsule, NULL));
+    Py_XDECREF((PyObject *)PyCapsule_GetContext(capsule));
+}
+
+static PyObject *forget_task(PyObject *key, PyObject *Py_UNUSED(reference)) {
+    if (PyDict_DelItem(task_lanes, key) < 0) PyErr_Clear();
+    Py_RETURN_NONE;
+}
+
+/* The capsule holds a weak reference to the task, whose death removes the capsule. */
+static profd_lane *new_task_lane(PyObject *task, PyObject *key) {
+    static PyMethodDef forget = {"forget_task", forget_task, METH_O, NULL};
+    PyObject *callback = PyCFunction_New(&forget, key);
+    PyObject *reference = callback ? PyWeakref_NewRef(task, callback) : NULL;
+    profd_lane *lane = reference ? profd_core_new_task_lane() : NULL;
+    PyObject *capsule = lane ? PyCapsule_New(lane, NULL, free_lane) : NULL;
+    if (capsule) PyCapsule_SetContext(capsule, Py_NewRef(reference));
+    if (!capsule || PyDict_SetItem(task_lanes, key, capsule) < 0) lane = NULL;
+    Py_XDECREF(capsule);
+    Py_XDECREF(reference);
+    Py_XDECREF(callback);
+    return lane;
+}
+
+static profd_lane *task_lane(PyObject *task) {
+    PyObject *key = PyLong_FromVoidPtr(task);
+    if (!key) return NULL;
+    PyObject *capsule = PyDict_GetItem(task_lanes, key);
+    profd_lane *lane = capsule ? PyCapsule_GetPointer(capsule, NULL) : new_task_lane(task, key);
+    Py_DECREF(key);
+    return lane;
+}
+
+/* Returns NULL inside an event loop with no task running, where one may begin at any moment. */
+static profd_lane *find_lane(void) {
+    PyObject *loop = find_asyncio() ? PyObject_CallNoArgs(get_running_loop) : NULL;
+    if (!loop || loop == Py_None) {
+        Py_XDECREF(loop);
+        return profd_core_thread_lane();
+    }
+    PyObject *task = PyObject_CallOneArg(current_task, loop);
+    profd_lane *lane = task && task != Py_None ? task_lane(task) : NULL;
+    Py_XDECREF(task);
+    Py_DECREF(loop);
+    return lane;
+}
+
+profd_lane *current_lane(void) {
+    PyThreadState *state = PyThreadState_Get();
+    if (cache.lane && cache.thread_state == state->id &&
+        cache.context_version == state->context_ver && cache.lanes_freed == lanes_freed)
+        return cache.lane;
+    profd_lane *lane = find_lane();
+    PyErr_Clear();
+    cache.lane = lane;
+    cache.thread_state = state->id;
+    cache.context_version = state->context_ver;
+    cache.lanes_freed = lanes_freed;
+    return lane ? lane : profd_core_thread_lane();
+}
+
+/* Not threading.current_thread(), which would register a thread that Python did not start. */
+static PyObject *python_thread_name(void) {
+    PyObject *threading = PyDict_GetItemString(PyImport_GetModuleDict(), "threading");
+    if (!threading) return NULL;
+    PyObject *active = PyObject_GetAttrString(threading, "_active");
+    PyObject *thread =
+        active ? PyObject_CallMethod(active, "get", "k", PyThread_get_thread_ident()) : NULL;
+    PyObject *name = thread ? PyObject_GetAttrString(thread, "_name") : NULL;
+    Py_XDECREF(thread);
+    Py_XDECREF(active);
+    return name;
+}
+
+void introduce_thread(void) {
+    if (introduced_in == generation) return;
+    introduced_in = generation;
+    PyObject *name = python_thread_name();
+    PyObject *text = name && PyUnicode_Check(name) ? to_text(name) : NULL;
+    if (text) profd_core_name_thread(str_text(text));
+    Py_XDECREF(text);
+    Py_XDECREF(name);
+    PyErr_Clear();
+}

@@ -1,0 +1,157 @@
+/* The functions of profd.client._native. */
+#include "native.h"
+
+#define RECORDING_CALL(name)                                                                       \
+    static PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count,    \
+                          PyObject *keywords)
+#define PLAIN_CALL(name)                                                                           \
+    static PyObject *name(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+
+PyObject *describe_value, *decorate, *color_names;
+static PyObject *operator_category;
+
+int forgive_error(void) {
+    if (!PyErr_ExceptionMatches(PyExc_Exception)) return -1;
+    PyErr_Clear();
+    profd_core_count_loss(PROFD_BAD_CALL);
+    return 0;
+}
+
+static int parse_spec(PyObject *const *args, Py_ssize_t count, PyObject *keywords,
+                      struct spec *spec) {
+    arguments given = {0};
+    parse_arguments(args, count, keywords, given);
+    introduce_thread();
+    return spec_init(spec, given);
+}
+
+RECORDING_CALL(op) {
+    arguments given = {0};
+    parse_arguments(args, count, keywords, given);
+    given[CATEGORY] = operator_category;
+    return new_range(given);
+}
+
+RECORDING_CALL(push_range) {
+    struct spec spec;
+    if (parse_spec(args, count, keywords, &spec) < 0) return NULL;
+    profd_label label = spec_label(&spec);
+    profd_core_push(current_lane(), &label, bytes_text(spec.details));
+    spec_clear(&spec);
+    Py_RETURN_NONE;
+}
+
+/* The nvtx package's takes a domain. Here a lane has one stack, so arguments are ignored. */
+static PyObject *pop_range(PyObject *Py_UNUSED(module), PyObject *const *Py_UNUSED(args),
+                           Py_ssize_t Py_UNUSED(count), PyObject *Py_UNUSED(keywords)) {
+    profd_core_pop(current_lane());
+    Py_RETURN_NONE;
+}
+
+RECORDING_CALL(start_range) {
+    struct spec spec;
+    if (parse_spec(args, count, keywords, &spec) < 0) return NULL;
+    profd_label label = spec_label(&spec);
+    profd_handle handle =
+        profd_core_begin(current_lane(), PROFD_OWN_TRACK, &label, bytes_text(spec.details));
+    spec_clear(&spec);
+    return PyLong_FromUnsignedLongLong(handle);
+}
+
+static PyObject *end_range(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count,
+                           PyObject *keywords) {
+    if ((count || keywords) && PyLong_Check(args[0]))
+        profd_core_end(NULL, PyLong_AsUnsignedLongLongMask(args[0]));
+    else
+        profd_core_count_loss(PROFD_BAD_CALL);
+    Py_RETURN_NONE;
+}
+
+RECORDING_CALL(mark) {
+    struct spec spec;
+    if (parse_spec(args, count, keywords, &spec) < 0) return NULL;
+    profd_label label = spec_label(&spec);
+    profd_core_mark(&label, bytes_text(spec.details));
+    spec_clear(&spec);
+    Py_RETURN_NONE;
+}
+
+RECORDING_CALL(counter) {
+    if (!profd_core_enabled()) Py_RETURN_NONE;
+    arguments given = {0};
+    parse_arguments(args, count, keywords, given);
+    double value = given[VALUE] ? PyFloat_AsDouble(given[VALUE]) : Py_NAN;
+    if (PyErr_Occurred()) return forgive_error() < 0 ? NULL : Py_NewRef(Py_None);
+    given[VALUE] = NULL;
+    struct spec spec;
+    if (spec_init(&spec, given) < 0) return NULL;
+    profd_label label = spec_label(&spec);
+    profd_core_counter(&label, value);
+    spec_clear(&spec);
+    Py_RETURN_NONE;
+}
+
+PLAIN_CALL(step) {
+    introduce_thread();
+    profd_core_step(current_lane());
+    Py_RETURN_NONE;
+}
+
+PLAIN_CALL(pause_process) {
+    profd_core_pause(true);
+    Py_RETURN_NONE;
+}
+
+PLAIN_CALL(resume_process) {
+    profd_core_pause(false);
+    Py_RETURN_NONE;
+}
+
+PLAIN_CALL(connect_now) {
+    profd_core_connect();
+    Py_RETURN_NONE;
+}
+
+PLAIN_CALL(hand_over) {
+    profd_core_reconnect();
+    Py_RETURN_NONE;
+}
+
+#define WITH_KEYWORDS (METH_FASTCALL | METH_KEYWORDS)
+
+static PyMethodDef functions[] = {
+    {"op", METHOD(op), WITH_KEYWORDS, "A range for an operator, which gets a unique name."},
+    {"push_range", METHOD(push_range), WITH_KEYWORDS, "Begin a range in this thread or task."},
+    {"pop_range", METHOD(pop_range), WITH_KEYWORDS, "End the range that was pushed last."},
+    {"start_range", METHOD(start_range), WITH_KEYWORDS, "Begin a range that may overlap others."},
+    {"end_range", METHOD(end_range), WITH_KEYWORDS, "End a range from start_range, on any thread."},
+    {"mark", METHOD(mark), WITH_KEYWORDS, "Record an instant."},
+    {"counter", METHOD(counter), WITH_KEYWORDS, "Record the value of a counter."},
+    {"step", step, METH_NOARGS, "End one step and begin the next."},
+    {"pause", pause_process, METH_NOARGS, "Leave out what this process begins from now on."},
+    {"resume", resume_process, METH_NOARGS, "Undo pause()."},
+    {"connect", connect_now, METH_NOARGS, "Become a client now."},
+    {"hand_over", hand_over, METH_NOARGS, "Try the daemon now, if anything was recorded."},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyObject *import_from(const char *module_name, const char *name) {
+    PyObject *module = PyImport_ImportModule(module_name);
+    PyObject *value = module ? PyObject_GetAttrString(module, name) : NULL;
+    Py_XDECREF(module);
+    return value;
+}
+
+PyMODINIT_FUNC PyInit__native(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "profd.client._native",
+                                     .m_size = -1, .m_methods = functions};
+    if (arguments_init() < 0 || lanes_init() < 0 || ready_init() < 0 || range_init() < 0 ||
+        !(operator_category = PyUnicode_InternFromString("operator")) ||
+        !(describe_value = import_from("profd.client.values", "describe")) ||
+        !(color_names = import_from("profd.colors", "NAMED")) ||
+        !(decorate = import_from("profd.client.decorators", "decorate")))
+        return NULL;
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddType(module, &RangeType) < 0) Py_CLEAR(module);
+    return module;
+}

@@ -1,0 +1,63 @@
+/* The Python binding of libprofd: what its files offer one another.
+ *
+ * Nothing that a program passes may raise. The one exception that does get through is the
+ * program's own KeyboardInterrupt or SystemExit, arriving while a value is being converted. */
+#ifndef PROFD_NATIVE_H
+#define PROFD_NATIVE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "core.h"
+
+#ifdef Py_GIL_DISABLED
+#error "profd's client needs the GIL: build it for a Python that is not free-threaded"
+#endif
+
+/* Casts a function of any calling convention for a PyMethodDef. */
+#define METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+/* module.c */
+extern PyObject *describe_value, *decorate, *color_names;
+/* Clears the pending error and returns 0, or returns -1 if it must reach the program. */
+int forgive_error(void);
+
+/* arguments.c: the keywords of all recording calls. Absent ones and None are NULL. */
+enum parameter { NAME, DOMAIN, CATEGORY, COLOR, ARGS, FLOW_OUT, FLOW_IN, VALUE, PARAMETER_COUNT };
+typedef PyObject *arguments[PARAMETER_COUNT];
+
+/* What a range or mark is called, and the encoded details that go with it. */
+struct spec {
+    PyObject *name, *domain, *category; /* str, or NULL */
+    PyObject *details;                  /* bytes, or NULL */
+    uint32_t color;
+};
+
+int arguments_init(void);
+void parse_arguments(PyObject *const *args, Py_ssize_t count, PyObject *keywords, arguments given);
+int spec_init(struct spec *spec, arguments given);
+void spec_clear(struct spec *spec);
+profd_label spec_label(const struct spec *spec);
+profd_text bytes_text(PyObject *bytes);
+profd_text str_text(PyObject *str);
+/* A new str of bounded size whose UTF-8 is cached. NULL only with an error that must go on. */
+PyObject *to_text(PyObject *value);
+
+/* json.c: returns bytes, or NULL with an error that must go on. */
+PyObject *encode_details(PyObject *args, PyObject *flow_out, PyObject *flow_in);
+
+/* lanes.c */
+int lanes_init(void);
+profd_lane *current_lane(void);
+void introduce_thread(void);
+
+/* range.c */
+extern PyTypeObject RangeType;
+int range_init(void);
+PyObject *new_range(arguments given);
+
+/* ready.c: an awaitable that gives `result` without suspending. */
+int ready_init(void);
+PyObject *ready(PyObject *result);
+
+#endif

@@ -1,0 +1,220 @@
+/* profd.range: a context manager of both kinds, and a decorator. */
+#include "native.h"
+
+struct entry {
+    profd_handle handle;
+    profd_lane *lane; /* only ever compared */
+};
+
+/* One object may be entered again before it is left: recursively, or by other threads and tasks. */
+typedef struct {
+    PyObject_HEAD
+    struct spec spec;
+    enum profd_placement placement;
+    Py_ssize_t count, capacity;
+    struct entry *entries, only_entry;
+} Range;
+
+static PyObject *error_key;
+
+static Range *allocate(void) {
+    Range *self = PyObject_New(Range, &RangeType);
+    if (!self) return NULL;
+    self->placement = PROFD_NESTED;
+    self->count = 0;
+    self->capacity = 1;
+    self->entries = &self->only_entry;
+    return self;
+}
+
+static void range_dealloc(Range *self) {
+    spec_clear(&self->spec);
+    if (self->entries != &self->only_entry) PyMem_Free(self->entries);
+    PyObject_Free(self);
+}
+
+static bool make_room(Range *self) {
+    if (self->count < self->capacity) return true;
+    struct entry *entries = PyMem_New(struct entry, 2 * (size_t)self->capacity);
+    if (!entries) return false;
+    memcpy(entries, self->entries, (size_t)self->count * sizeof *entries);
+    if (self->entries != &self->only_entry) PyMem_Free(self->entries);
+    self->entries = entries;
+    self->capacity *= 2;
+    return true;
+}
+
+/* The lane's latest entry, else the latest of all. */
+static struct entry *callers_entry(Range *self, profd_lane *lane) {
+    for (Py_ssize_t i = self->count - 1; i >= 0; i--)
+        if (self->entries[i].lane == lane) return &self->entries[i];
+    return self->count ? &self->entries[self->count - 1] : NULL;
+}
+
+static int annotate(Range *self, PyObject *args) {
+    PyObject *details = encode_details(args, NULL, NULL);
+    if (!details) return -1;
+    struct entry *entry = callers_entry(self, current_lane());
+    if (entry)
+        profd_core_annotate(entry->handle, bytes_text(details));
+    else
+        profd_core_count_loss(PROFD_BAD_CALL);
+    Py_DECREF(details);
+    return 0;
+}
+
+static void note_error(Range *self, PyObject *type) {
+    if (!PyType_Check(type) || type == PyExc_GeneratorExit) return; /* closing is no failure */
+    const char *name = ((PyTypeObject *)type)->tp_name, *dot = strrchr(name, '.');
+    PyObject *args = Py_BuildValue("{Os}", error_key, dot ? dot + 1 : name);
+    if (!args || annotate(self, args) < 0) PyErr_Clear();
+    Py_XDECREF(args);
+}
+
+static void enter(Range *self) {
+    introduce_thread();
+    profd_lane *lane = current_lane();
+    if (!make_room(self)) return;
+    profd_label label = spec_label(&self->spec);
+    profd_handle handle =
+        profd_core_begin(lane, self->placement, &label, bytes_text(self->spec.details));
+    self->entries[self->count++] = (struct entry){handle, lane};
+}
+
+static void leave(Range *self, PyObject *const *args, Py_ssize_t count) {
+    if (count && args[0] != Py_None) note_error(self, args[0]);
+    profd_lane *lane = current_lane();
+    struct entry *entry = callers_entry(self, lane);
+    if (!entry) {
+        profd_core_count_loss(PROFD_BAD_CALL);
+        return;
+    }
+    profd_core_end(lane, entry->handle);
+    for (self->count--; entry < self->entries + self->count; entry++) entry[0] = entry[1];
+}
+
+static PyObject *range_enter(Range *self, PyObject *Py_UNUSED(none)) {
+    enter(self);
+    return Py_NewRef(self);
+}
+
+static PyObject *range_exit(Range *self, PyObject *const *args, Py_ssize_t count) {
+    leave(self, args, count);
+    Py_RETURN_NONE;
+}
+
+static PyObject *range_aenter(Range *self, PyObject *Py_UNUSED(none)) {
+    enter(self);
+    return ready((PyObject *)self);
+}
+
+static PyObject *range_aexit(Range *self, PyObject *const *args, Py_ssize_t count) {
+    leave(self, args, count);
+    return ready(Py_None);
+}
+
+static PyObject *range_set(Range *self, PyObject *positional, PyObject *args) {
+    if (PyTuple_GET_SIZE(positional)) profd_core_count_loss(PROFD_BAD_CALL);
+    if (args && annotate(self, args) < 0) return NULL;
+    Py_RETURN_NONE;
+}
+
+/* A decorator gives a default name and a placement once, then makes a plain copy for each call. */
+static PyObject *range_copy(Range *self, PyObject *const *args, Py_ssize_t count) {
+    Range *copy = allocate();
+    if (!copy) return NULL;
+    struct spec *spec = &self->spec;
+    copy->spec = (struct spec){Py_XNewRef(spec->name), Py_XNewRef(spec->domain),
+                               Py_XNewRef(spec->category), Py_XNewRef(spec->details), spec->color};
+    copy->placement = count == 2 && args[1] == Py_True ? PROFD_OWN_TRACK : self->placement;
+    if (count && !spec->name && !(copy->spec.name = to_text(args[0]))) Py_CLEAR(copy);
+    return (PyObject *)copy;
+}
+
+/* So that a model that holds a range can be copied, and a decorated function pickled by value. */
+static PyObject *range_reduce(Range *self, PyObject *Py_UNUSED(none)) {
+    struct spec *spec = &self->spec;
+#define OR_NONE(object) ((object) ? (object) : Py_None)
+    return Py_BuildValue("O()(OOOOIi)", &RangeType, OR_NONE(spec->name), OR_NONE(spec->domain),
+                         OR_NONE(spec->category), OR_NONE(spec->details), spec->color,
+                         (int)self->placement);
+#undef OR_NONE
+}
+
+static PyObject *range_setstate(Range *self, PyObject *state) {
+    arguments given = {0};
+    PyObject *details;
+    unsigned color;
+    int placement;
+    if (!PyArg_ParseTuple(state, "OOOOIi", &given[NAME], &given[DOMAIN], &given[CATEGORY], &details,
+                          &color, &placement))
+        return NULL;
+    for (int i = NAME; i <= CATEGORY; i++)
+        if (given[i] == Py_None) given[i] = NULL;
+    spec_clear(&self->spec);
+    if (spec_init(&self->spec, given) < 0) return NULL;
+    self->spec.details = PyBytes_Check(details) ? Py_NewRef(details) : NULL;
+    self->spec.color = color;
+    self->placement = (enum profd_placement)placement;
+    Py_RETURN_NONE;
+}
+
+static PyObject *range_call(PyObject *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *function;
+    if (!PyArg_UnpackTuple(args, "range", 1, 1, &function)) return NULL;
+    return PyObject_CallFunctionObjArgs(decorate, self, function, NULL);
+}
+
+PyObject *new_range(arguments given) {
+    /* `@profd.range`, written without parentheses, is given the function in place of a name. */
+    PyObject *function = given[NAME] && PyFunction_Check(given[NAME]) ? given[NAME] : NULL;
+    if (function) given[NAME] = NULL;
+    Range *self = allocate();
+    if (self && spec_init(&self->spec, given) < 0) Py_CLEAR(self);
+    if (!self || !function) return (PyObject *)self;
+    PyObject *decorated = PyObject_CallFunctionObjArgs(decorate, self, function, NULL);
+    Py_DECREF(self);
+    return decorated;
+}
+
+static PyObject *range_vectorcall(PyObject *Py_UNUSED(type), PyObject *const *args, size_t count,
+                                  PyObject *keywords) {
+    arguments given = {0};
+    parse_arguments(args, PyVectorcall_NARGS(count), keywords, given);
+    return new_range(given);
+}
+
+static PyObject *range_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    return PyVectorcall_Call((PyObject *)type, args, keywords);
+}
+
+static PyMethodDef range_methods[] = {
+    {"__enter__", METHOD(range_enter), METH_NOARGS, NULL},
+    {"__exit__", METHOD(range_exit), METH_FASTCALL, NULL},
+    {"__aenter__", METHOD(range_aenter), METH_NOARGS, NULL},
+    {"__aexit__", METHOD(range_aexit), METH_FASTCALL, NULL},
+    {"__reduce__", METHOD(range_reduce), METH_NOARGS, NULL},
+    {"__setstate__", METHOD(range_setstate), METH_O, NULL},
+    {"set", METHOD(range_set), METH_VARARGS | METH_KEYWORDS,
+     "Add args to the range, while it is open."},
+    {"_copy", METHOD(range_copy), METH_FASTCALL, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+PyTypeObject RangeType = {
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "profd.range",
+    .tp_doc = "range(name=None, *, domain=None, category=None, color=None, args=None, "
+              "flow_out=None, flow_in=None, traceback=False, gpu=False)\n--\n\n"
+              "Record a span of time: use it in `with` or `async with`, or as a decorator.",
+    .tp_basicsize = sizeof(Range),
+    .tp_dealloc = (destructor)range_dealloc,
+    .tp_new = range_new,
+    .tp_vectorcall = range_vectorcall,
+    .tp_call = range_call,
+    .tp_methods = range_methods,
+};
+
+int range_init(void) {
+    error_key = PyUnicode_InternFromString("error");
+    return error_key ? PyType_Ready(&RangeType) : -1;
+}

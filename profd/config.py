@@ -1,0 +1,299 @@
+"""The settings, defined once for the file, the environment, flags, requests and the docs."""
+
+import codecs
+import difflib
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from profd import units
+from profd.errors import UsageError
+
+SYSTEM_SOCKET = Path("/run/profd/profd.sock")
+SYSTEM_FILE = Path("/etc/profd/config.toml")
+SAMPLERS = ("auto", "ebpf", "poll", "off")
+ALIASES = {"profile_symbolic": "profile_layers", "profile_imperative": "profile_ops"}
+ENVIRONMENT_ONLY = ("disable", "ring_size", "job")
+
+
+@dataclass(frozen=True)
+class Kind:
+    parse: Callable[[object], Any]
+    show: Callable[[Any], Any] = lambda value: value
+
+
+def _switch(value: object) -> bool:
+    text = str(value).strip().lower()
+    if text not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("expected true or false")
+    return text in ("true", "yes", "on", "1")
+
+
+def _text(pattern: str, expected: str) -> Kind:
+    def parse(value: object) -> str:
+        if not isinstance(value, str) or not re.fullmatch(pattern, value.strip()):
+            raise ValueError(f"expected {expected}")
+        return value.strip()
+
+    return Kind(parse)
+
+
+def _path(value: object) -> Path:
+    if not isinstance(value, str | Path) or not str(value).strip() or "\0" in str(value):
+        raise ValueError("expected a path")
+    try:
+        return Path(str(value).strip()).expanduser().absolute()
+    except RuntimeError:
+        raise ValueError("no home folder is known for it") from None
+
+
+def _at_least(kind: Kind, least: float, *, or_zero: bool = False) -> Kind:
+    def parse(value: object) -> Any:
+        parsed = kind.parse(value)
+        if parsed < least and not (or_zero and parsed == 0):
+            raise ValueError(f"expected {'0 or ' if or_zero else ''}at least {kind.show(least)}")
+        return parsed
+
+    return Kind(parse, kind.show)
+
+
+def _rate(value: object) -> int:
+    match = re.fullmatch(r"\s*([0-9]{1,4})(\.0)?\s*(hz)?\s*", str(value).lower())
+    if not match or not 1 <= int(match[1]) <= 1000:
+        raise ValueError("expected a whole number of samples a second, from 1 to 1000")
+    return int(match[1])
+
+
+def _sampler(value: object) -> str:
+    text = "off" if value is False else str(value).strip().lower()
+    if text not in SAMPLERS:
+        raise ValueError(f"expected one of {', '.join(SAMPLERS)}")
+    return text
+
+
+def _address(value: object) -> str:
+    match = re.fullmatch(r"|\S+:([0-9]{1,5})", value.strip()) if isinstance(value, str) else None
+    if not match or int(match[1] or 0) > 65535:
+        raise ValueError("expected HOST:PORT, such as 127.0.0.1:9464")
+    return match[0]
+
+
+SWITCH = Kind(_switch)
+PATH = Kind(_path, str)
+DURATION = Kind(units.parse_duration, units.format_duration)
+SIZE = Kind(units.parse_size, units.format_size)
+
+
+@dataclass(frozen=True)
+class Setting:
+    kind: Kind
+    meaning: str
+    per_program: bool = False
+    needs_restart: bool = False
+
+
+def _setting(default: Any, kind: Kind, meaning: str, **traits: bool) -> Any:
+    return field(default=default, metadata={"setting": Setting(kind, meaning, **traits)})
+
+
+def _program_switch(default: bool, meaning: str) -> Any:
+    return _setting(default, SWITCH, meaning, per_program=True)
+
+
+@dataclass(frozen=True)
+class Config:
+    """The defaults are the system daemon's. Durations are seconds, and sizes bytes."""
+
+    socket: Path = _setting(SYSTEM_SOCKET, PATH, "The Unix socket", needs_restart=True)
+    admin_group: str = _setting(
+        "profd",
+        _text(r"[^\s:\0]*", "a group's name"),
+        "Who may control a system daemon and read its traces",
+    )
+    output_dir: Path = _setting(Path("/var/lib/profd"), PATH, "Where traces go", needs_restart=True)
+    file_name: str = _setting(
+        "profile",
+        _text(r"\w[\w.+-]{0,39}", "up to 40 letters, digits and . _ + -, with no folder"),
+        "The start of each trace's name",
+    )
+    autostart: bool = _setting(True, SWITCH, "Record from the moment the daemon starts")
+    continuous_dump: bool = _setting(
+        True, SWITCH, "False: keep the newest events in memory, and write only on dump or stop"
+    )
+    buffer_size: int = _setting(
+        64 * 10**6, _at_least(SIZE, 4000), "How much is kept when continuous_dump is false"
+    )
+    dump_period: float = _setting(
+        60.0, _at_least(DURATION, 0.01), "How often a file is finished and the next begun"
+    )
+    compress: bool = _setting(True, SWITCH, "Write .json.gz, else .json")
+    max_file_size: int = _setting(
+        128 * 10**6,
+        _at_least(SIZE, 4000),
+        "Rotate early at this uncompressed size, so that viewers can open every file",
+    )
+    max_total_size: int = _setting(
+        10**10, _at_least(SIZE, 1000), "Delete profd's oldest traces past this size"
+    )
+    max_age: float = _setting(
+        7 * 86400.0, _at_least(DURATION, 0.1), "Delete profd's traces past this age"
+    )
+    gpu_period: float = _setting(
+        0.1,
+        _at_least(DURATION, 0.01, or_zero=True),
+        "How often NVML is polled; 0 turns it off and releases the GPUs",
+    )
+    sampler: str = _setting("auto", Kind(_sampler), "The stack sampler: auto, ebpf, poll or off")
+    sample_rate: int = _setting(19, Kind(_rate), "Stack samples a second")
+    metrics_address: str = _setting(
+        "", Kind(_address), "HOST:PORT for Prometheus; empty for none", needs_restart=True
+    )
+
+    profile_layers: bool = _program_switch(True, "Ranges of a model's layers and compiled regions")
+    profile_ops: bool = _program_switch(False, "Ranges of single tensor operators")
+    profile_memory: bool = _program_switch(True, "Memory counters of processes and allocators")
+    profile_api: bool = _program_switch(
+        True, "Framework calls: data loading, backward, optimizer, synchronize"
+    )
+    profile_communication: bool = _program_switch(True, "Sends, receives and collectives")
+    send_source: bool = _program_switch(
+        True, "Keep the source of the user's own files in the trace"
+    )
+
+    def shown(self) -> dict[str, Any]:
+        return {name: setting.kind.show(getattr(self, name)) for name, setting in SETTINGS.items()}
+
+
+SETTINGS: dict[str, Setting] = {each.name: each.metadata["setting"] for each in fields(Config)}
+
+
+def _xdg(variable: str, fallback: str) -> Path:
+    return Path(os.environ.get(variable) or os.path.expanduser(fallback)) / "profd"
+
+
+def user_socket() -> Path:
+    """clients/c/link.c looks in the same place."""
+    runtime = os.environ.get("XDG_RUNTIME_DIR")
+    return Path(f"{runtime}/profd" if runtime else f"/tmp/profd-{os.geteuid()}") / "profd.sock"
+
+
+def defaults(system: bool) -> Config:
+    if system:
+        return Config()
+    state = _xdg("XDG_STATE_HOME", "~/.local/state").absolute()
+    return Config(socket=user_socket(), output_dir=state, max_total_size=10**9)
+
+
+def default_file(system: bool) -> Path:
+    return SYSTEM_FILE if system else _xdg("XDG_CONFIG_HOME", "~/.config") / "config.toml"
+
+
+def canonical_name(key: str) -> str:
+    name = re.sub(r"[-\s]+", "_", key.strip().lower())
+    return ALIASES.get(name, name)
+
+
+def parse(values: Mapping[str, object], origin: str = "") -> dict[str, Any]:
+    """Check names and values. `origin` starts the message about a wrong one."""
+    parsed: dict[str, Any] = {}
+    prefix = f"{origin}: " if origin else ""
+    for key, value in values.items():
+        name = canonical_name(key)
+        if name not in SETTINGS:
+            raise UsageError(prefix + _explain_unknown(key, value))
+        try:
+            result = SETTINGS[name].kind.parse(value)
+        except ValueError as error:
+            raise UsageError(f"{prefix}{key} = {value!r:.80}: {error}") from None
+        if parsed.setdefault(name, result) != result:
+            raise UsageError(f"{prefix}{name} is set twice, to different values; keep one")
+    return parsed
+
+
+def _explain_unknown(key: str, value: object) -> str:
+    name = canonical_name(key)
+    if isinstance(value, dict):
+        return f"settings have no sections; remove the line [{key}]"
+    if name in ENVIRONMENT_ONLY:
+        return f"{key} is set only in a program's environment, as PROFD_{name.upper()}"
+    nearest = difflib.get_close_matches(name, SETTINGS, n=1, cutoff=0)[0]
+    return f"unknown setting {key!r:.80}; did you mean {nearest!r}?"
+
+
+def parse_assignments(assignments: list[str]) -> dict[str, str]:
+    """NAME=VALUE words from a command line."""
+    for word in assignments:
+        if "=" not in word:
+            raise UsageError(f"expected NAME=VALUE, such as dump_period=5s, not {word!r}")
+    return dict(word.split("=", 1) for word in assignments)
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        lines = re.split(r"\r\n|\r|\n", data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        values = tomllib.loads("\n".join(lines))
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        match = re.search(r"at line (\d+)", str(error))
+        culprit = lines[int(match[1]) - 1] if match else lines[-1]
+        raise UsageError(
+            f"{path}: {error}: {culprit.strip()!r:.80}; write each setting once, with text in "
+            'straight quotes, as in dump_period = "10s"'
+        ) from None
+    return parse(values, str(path))
+
+
+def read_environment(environment: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
+    """The settings in PROFD_ variables, and a complaint about each variable that is wrong."""
+    values: dict[str, Any] = {}
+    complaints = []
+    for variable, value in environment.items():
+        if not variable.startswith("PROFD_") or not value:
+            continue
+        name = variable.removeprefix("PROFD_").lower()
+        try:
+            if name == "ring_size":
+                units.parse_size(value)
+            elif name not in ENVIRONMENT_ONLY:
+                values |= parse({name: value}, variable)
+        except ValueError as error:
+            complaints.append(f"{variable} = {value!r:.80}: {error}")
+        except UsageError as error:
+            complaints.append(str(error))
+    return values, complaints
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where a daemon's settings come from."""
+
+    system: bool
+    named_file: Path | None = None
+    flags: Mapping[str, Any] = field(default_factory=dict)
+
+    def file(self) -> Path | None:
+        usual = default_file(self.system)
+        return self.named_file or (usual if os.access(usual, os.F_OK) else None)
+
+    def load(self) -> Config:
+        file = self.file()
+        from_environment, complaints = read_environment(os.environ)
+        if complaints:
+            raise UsageError(complaints[0])
+        values = (read_file(file) if file else {}) | from_environment | dict(self.flags)
+        return replace(defaults(self.system), **values)

@@ -1,0 +1,1 @@
+"""The daemon: clients in, trace files out."""

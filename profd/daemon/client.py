@@ -1,0 +1,145 @@
+"""What the recorder needs from a traced process, however its events arrive.
+
+The recorder's thread calls the methods that move events. The event loop calls the others.
+"""
+
+import shlex
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from profd import config, identity
+from profd.daemon.peers import Owner, Peer
+from profd.events import Batch, Ending, Loss, Process
+from profd.sources.gauges import Gauges
+from profd.sources.host import ProcessMeter
+from profd.trace.folder import host_name
+from profd.trace.format import Cursor
+
+_LONGEST_COMMAND, _LONGEST_NAME = 1024, 256
+
+
+def fitting(batch: Batch, budget: int) -> int:
+    """How many of its first events fit in `budget` bytes of trace; at least one."""
+    sizes = batch.sizes()
+    if sizes.sum() <= budget:
+        return len(batch)
+    return max(1, int(np.searchsorted(sizes.cumsum(), budget)))
+
+
+class Client(ABC):
+    def __init__(self, peer: Peer, owner: Owner, pid: int) -> None:
+        self.peer, self.owner = peer, owner
+        self.own_pid = pid  # as it sees itself, which differs in a container
+        self.gauges = Gauges(Process(pid, "unknown", host_name(), "?", started=peer.started))
+        self.meter = ProcessMeter(self.gauges)
+        self.from_environment: dict[str, Any] = {}
+        self.complaints: list[str] = []  # about its PROFD_ variables
+        self.overrides: dict[str, Any] = {}
+        self.lost: Counter[Loss] = Counter()
+        self.ended_at: int | None = None
+        self.is_done = False  # it has ended, and all that it did has been read
+        self.cut = 0
+        self._latest = 0  # the end of what has been read
+        self._marked_at = 0
+        self._end_at_mark: int | None = None
+
+    @property
+    def process(self) -> Process:
+        return self.gauges.process
+
+    @property
+    def is_measured(self) -> bool:
+        return self.ended_at is None and self.peer.pid != 0
+
+    def describe(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        job = identity.job_of(environment)
+        self.gauges.process = Process(
+            self.process.pid,
+            identity.name_of(command)[:_LONGEST_NAME],
+            self.process.host,
+            shlex.join(command)[:_LONGEST_COMMAND] or "?",
+            job and job[:_LONGEST_NAME],
+            identity.rank_of(environment),
+            self.process.started,
+        )
+        settings, self.complaints = config.read_environment(environment)
+        self.from_environment = {
+            k: v for k, v in settings.items() if config.SETTINGS[k].per_program
+        }
+
+    def end(self) -> None:
+        self.ended_at = self.ended_at or time.monotonic_ns()
+
+    def mark(self) -> None:
+        """Set the goal of the reads that follow: all that the client has done by now."""
+        self._end_at_mark = self.ended_at
+        self._set_goal()
+        self._marked_at = time.monotonic_ns()
+
+    def read(self, budget: int) -> list[Batch]:
+        batches = [self._read(budget)] if self.has_backlog else []
+        if batches and len(batches[0]):
+            self._latest = max(self._latest, int(batches[0].ends().max()))
+        if self._end_at_mark and not self.has_backlog and not self.is_done:
+            at = max(self._end_at_mark, self._latest + 1, self.cut + 1)
+            still_open = self.open_ranges()
+            batches.append(
+                still_open.ended(int(still_open.rows["start"].max(initial=at)), Ending.UNFINISHED)
+            )
+            self.is_done = True
+        return [replace(batch, cut=self.cut) for batch in batches if len(batch)]
+
+    def pieces(self) -> list[Batch]:
+        """Cut its open ranges off where its reading has got to. They go on from there."""
+        at = self._latest if self.has_backlog else max(self._latest, self._marked_at)
+        if self.is_done or at <= self.cut:
+            return []
+        # In this order, a range that ends meanwhile is seen twice and not missed.
+        still_open = self.open_ranges()
+        unread = self._unread_spanning(at)
+        still_open = still_open[~np.isin(still_open.rows["id"], unread.rows["id"])]
+        pieces = [
+            replace(b.ended(at, Ending.CONTINUES), cut=self.cut) for b in (unread, still_open)
+        ]
+        self.cut = at
+        return [piece for piece in pieces if len(piece)]
+
+    def cursors(self) -> dict[str, Cursor]:
+        return {}
+
+    def commit(self) -> None:  # noqa: B027
+        """What has been read is safe in a file, or counted as lost."""
+
+    def set_recording(self, recording: bool) -> None:  # noqa: B027
+        pass
+
+    @property
+    @abstractmethod
+    def has_backlog(self) -> bool: ...
+
+    @abstractmethod
+    def open_ranges(self) -> Batch:
+        """Safe on any thread."""
+
+    @abstractmethod
+    def new_losses(self) -> dict[Loss, int]: ...
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Skip to the goal."""
+
+    @abstractmethod
+    def _set_goal(self) -> None: ...
+
+    @abstractmethod
+    def _read(self, budget: int) -> Batch: ...
+
+    @abstractmethod
+    def _unread_spanning(self, at: int) -> Batch:
+        """The finished but unread ranges that were open at `at`."""

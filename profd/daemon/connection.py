@@ -1,0 +1,175 @@
+"""One connection: events go to its client, and requests are answered in order."""
+
+import contextlib
+import fcntl
+import os
+import socket
+import struct
+import termios
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import anyio
+
+from profd import protocol
+from profd.daemon.frame_client import FrameClient
+from profd.daemon.peers import Peer
+from profd.daemon.ring_client import RingClient
+from profd.daemon.roster import Roster
+from profd.errors import Error, UsageError
+from profd.events import Loss
+
+Reply = dict[str, Any]  # its "descriptor", if any, travels beside it and is then closed
+Answer = Callable[[Peer, protocol.Request], Awaitable[Reply]]
+
+_READ_SIZE = 1 << 15
+_SEND_TIMEOUT = 30.0
+
+
+def _error(error: Exception) -> Reply:
+    usage = {"usage": True} if isinstance(error, UsageError) else {}
+    return {"type": "error", "message": str(error), **usage}
+
+
+class Connection:
+    def __init__(
+        self,
+        sock: socket.socket,
+        peer: Peer,
+        roster: Roster,
+        answer: Answer,
+        wake: Callable[[], None],
+    ) -> None:
+        self.peer = peer
+        self.ring: RingClient | None = None
+        self._socket, self._roster, self._answer, self._wake = sock, roster, answer, wake
+        self._codec = protocol.Codec()
+        self._frames: FrameClient | None = None
+        self._descriptor: int | None = None
+        self._unsent = b""
+        self._received = self._handled = 0
+        self._is_answering = False
+        self.is_open = True
+
+    def backlog(self) -> Callable[[], bool]:
+        """A test of whether all that the peer has sent by now has been dealt with."""
+        (waiting,) = struct.unpack("i", fcntl.ioctl(self._socket, termios.FIONREAD, b"\0" * 4))
+        goal = self._received + waiting
+        return lambda: (
+            not self.is_open
+            or self._is_answering
+            or (self._handled >= goal and not self._has_hung_up())
+        )
+
+    def _has_hung_up(self) -> bool:
+        try:
+            return not self._socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+
+    async def serve(self) -> None:
+        try:
+            while await self._receive():
+                pass
+        except (protocol.FramingError, Error) as error:
+            self._complain(error)
+        except (ConnectionError, TimeoutError):
+            pass
+        finally:
+            if self._descriptor is not None:
+                os.close(self._descriptor)
+            if self._frames:
+                self._frames.end()
+                self._wake()
+            self.is_open = False
+            self._socket.close()
+        if self.ring:
+            await self._roster.disconnected(self.ring)
+
+    def refuse(self, reason: str) -> None:
+        self._complain(Error(reason))
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    async def _receive(self) -> bool:
+        await anyio.wait_readable(self._socket)
+        try:
+            data, descriptors, _, _ = socket.recv_fds(self._socket, _READ_SIZE, 1)
+        except BlockingIOError:
+            return True
+        self._received += len(data)
+        for descriptor in descriptors:
+            if self._descriptor is not None:
+                os.close(self._descriptor)
+            self._descriptor = descriptor
+        for body in self._codec.split(data):
+            await self._handle(body)
+        self._handled = self._received
+        return bool(data)
+
+    async def _handle(self, body: bytes) -> None:
+        try:
+            message = self._codec.decode(body)
+            if isinstance(message, protocol.Event):
+                self._frames = self._frames or await self._roster.add_frames(self.peer)
+                self._frames.take(message)
+                return
+        except ValueError as error:
+            self._frames = self._frames or await self._roster.add_frames(self.peer)
+            self._frames.lose(Loss.bad_frame)
+            self._complain(error)
+            return
+        if isinstance(message, protocol.Request):
+            await self._reply_to(message)
+        elif isinstance(message, protocol.Attach):
+            self._attach()
+        else:
+            self._wake()
+
+    def _attach(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is None:
+            raise Error("attach came with no descriptor, or the daemon has run out of them")
+        if self.ring:
+            os.close(descriptor)
+            raise Error("this connection has attached its shared memory already")
+        self.ring = self._roster.attach(self.peer, descriptor)
+
+    async def _reply_to(self, request: protocol.Request) -> None:
+        self._is_answering = True
+        try:
+            reply = {"type": "ok", **await self._answer(self.peer, request)}
+        except Error as error:
+            reply = _error(error)
+        descriptors = [reply.pop("descriptor")] if "descriptor" in reply else []
+        try:
+            with anyio.fail_after(_SEND_TIMEOUT), contextlib.suppress(BrokenPipeError):
+                await self._send(self._unsent, [])
+                self._unsent = b""
+                await self._send(self._codec.encode(reply), descriptors)
+        finally:
+            self._is_answering = False
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    async def _send(self, data: bytes, descriptors: list[int]) -> None:
+        while data:
+            try:
+                sent = (
+                    socket.send_fds(self._socket, [data], descriptors)
+                    if descriptors
+                    else self._socket.send(data)
+                )
+            except BlockingIOError:
+                await anyio.wait_writable(self._socket)
+            else:
+                data, descriptors = data[sent:], []
+
+    def _complain(self, error: Exception) -> None:
+        """A client may never read these. Once its socket is full, they are dropped."""
+        with contextlib.suppress(OSError):
+            if self._unsent:
+                self._unsent = self._unsent[self._socket.send(self._unsent) :]
+            if not self._unsent:
+                reply = self._codec.encode(_error(error))
+                self._unsent = reply[self._socket.send(reply) :]

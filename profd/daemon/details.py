@@ -1,0 +1,44 @@
+"""Args and flow keys from any client, made safe to write."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from profd.events import NO_DETAILS, Details, json_members
+
+MAX_ARGS_SIZE = 32_768
+MAX_FLOW_KEYS, MAX_FLOW_KEY = 256, 256
+_MAX_NESTING = 16
+_RESERVED = frozenset(
+    ["id", "op", "color", "domain", "category", "earlier", "continues", "unfinished"]
+) | {"flow_out", "flow_in"}
+
+
+def _is_too_deep(value: object, room: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not room or any(_is_too_deep(item, room - 1) for item in items)
+
+
+def make_details(args: dict[str, Any], flow_out: Sequence[str], flow_in: Sequence[str]) -> Details:
+    """Raises ValueError. An arg with a name that profd uses gets an underscore: id becomes id_."""
+    if not (args or flow_out or flow_in):
+        return NO_DETAILS
+    if not _RESERVED.isdisjoint(args):
+        args = {f"{key}_" if key in _RESERVED else key: value for key, value in args.items()}
+    try:
+        members = json_members(args)
+    except (TypeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"args cannot be written as JSON: {error}") from None
+    if len(members) > MAX_ARGS_SIZE:
+        raise ValueError(f"args take {len(members)} bytes; the limit is {MAX_ARGS_SIZE}")
+    if members.count(b"[") + members.count(b"{") >= _MAX_NESTING and _is_too_deep(
+        args, _MAX_NESTING
+    ):
+        raise ValueError(f"args are nested more than {_MAX_NESTING} deep")
+    for name, keys in (("flow_out", flow_out), ("flow_in", flow_in)):
+        if keys:
+            if len(keys) > MAX_FLOW_KEYS or max(map(len, keys)) > MAX_FLOW_KEY:
+                raise ValueError(f"{name} takes {MAX_FLOW_KEYS} keys of {MAX_FLOW_KEY} characters")
+            members += json_members({name: keys})
+    return Details(members, tuple(flow_out), tuple(flow_in))

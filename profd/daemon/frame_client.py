@@ -1,0 +1,117 @@
+"""A client whose events come as frames on one connection."""
+
+import itertools
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import replace
+
+import msgspec
+
+from profd import protocol
+from profd.daemon.client import Client, fitting
+from profd.daemon.operators import clip
+from profd.daemon.pairing import Pairing
+from profd.daemon.peers import Owner, Peer
+from profd.events import LINE_BYTES, Batch, Event, Kind, Loss, batch_of
+
+_QUEUE_BYTES = 32 << 20
+_WAKE_BYTES = 1 << 19
+_EVENT_BYTES = 400
+
+
+def _weight(event: Event) -> int:
+    return _EVENT_BYTES + len(event.label.name) + len(event.details.args)
+
+
+class FrameClient(Client):
+    def __init__(
+        self, peer: Peer, owner: Owner, pid: int, alias: int, wake: Callable[[], None]
+    ) -> None:
+        super().__init__(peer, owner, pid)
+        self._pairing = Pairing(pid, alias, self._enqueue, self.lose)
+        self._alias, self._wake = alias, wake
+        self._lock = threading.Lock()  # between the loop, which adds, and the recorder, which takes
+        self._queue: deque[Event] = deque()
+        self._queue_bytes = 0
+        self._backlog = 0
+        self._unreported: Counter[Loss] = Counter()
+
+    @property
+    def is_measured(self) -> bool:
+        return super().is_measured and not self._alias  # else another client speaks for the process
+
+    def take(self, frame: protocol.Event) -> None:
+        """Raises ValueError."""
+        if not isinstance(frame, protocol.ProcessInfo):
+            self._pairing.take(frame)
+            return
+        told: dict[str, object] = {} if frame.rank is None else {"rank": frame.rank}
+        for key, text in (("name", frame.name), ("job", frame.job)):
+            if text not in (None, ""):
+                told[key] = clip(str(text), 256)
+        self.gauges.process = msgspec.structs.replace(self.process, **told)
+
+    def end(self) -> None:
+        self._pairing.end_step(time.monotonic_ns())
+        super().end()
+
+    def lose(self, cause: Loss) -> None:
+        with self._lock:
+            self._unreported[cause] += 1
+
+    def _enqueue(self, event: Event) -> None:
+        with self._lock:
+            if self._queue_bytes >= _QUEUE_BYTES:
+                self._unreported[Loss.queue_full] += 1
+                return
+            self._queue.append(event)
+            self._queue_bytes += _weight(event)
+        if self._queue_bytes >= _WAKE_BYTES:
+            self._wake()
+
+    def _batch(self, events: list[Event]) -> Batch:
+        names = self._pairing.threads
+        threads = {e.tid: name for e in events if (name := names.get(e.tid))} if names else {}
+        return replace(batch_of(self.process, events), threads=threads)
+
+    def _remove(self, count: int) -> None:
+        with self._lock:
+            self._queue_bytes -= sum(_weight(self._queue.popleft()) for _ in range(count))
+        self._backlog -= count
+
+    @property
+    def has_backlog(self) -> bool:
+        return self._backlog > 0
+
+    def _set_goal(self) -> None:
+        self._backlog = len(self._queue)
+
+    def _read(self, budget: int) -> Batch:
+        with self._lock:
+            events = list(
+                itertools.islice(self._queue, min(self._backlog, budget // LINE_BYTES + 1))
+            )
+        batch = self._batch(events)
+        count = fitting(batch, budget)
+        self._remove(count)
+        return batch[:count].innermost_first()
+
+    def open_ranges(self) -> Batch:
+        return self._batch([opened.event for opened in self._pairing.open.copy().values()])
+
+    def _unread_spanning(self, at: int) -> Batch:
+        with self._lock:
+            return self._batch(
+                [e for e in self._queue if e.kind == Kind.RANGE and e.start <= at < e.end]
+            )
+
+    def new_losses(self) -> dict[Loss, int]:
+        with self._lock:
+            losses, self._unreported = self._unreported, Counter()
+        return losses
+
+    def discard(self) -> None:
+        self._remove(self._backlog)
+        self.new_losses()

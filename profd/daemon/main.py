@@ -1,0 +1,136 @@
+"""`profd`: the command line, and the process around the service."""
+
+import argparse
+import contextlib
+import logging
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+
+from profd import config
+from profd.errors import Error, UsageError
+
+log = logging.getLogger(__name__)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="profd",
+        description="Run the flight recorder in the foreground. Flags override PROFD_ variables, "
+        "which override the settings file.",
+        epilog="example: profd --dump-period 10s --output-dir ~/traces",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--config", type=Path, metavar="FILE", help="The settings file")
+    parser.set_defaults(system=os.geteuid() == 0)
+    who = parser.add_mutually_exclusive_group()
+    who.add_argument(
+        "--system",
+        action="store_true",
+        default=argparse.SUPPRESS,
+        help="Serve every user (root's default)",
+    )
+    who.add_argument(
+        "--user",
+        action="store_false",
+        dest="system",
+        default=argparse.SUPPRESS,
+        help="Serve only this user",
+    )
+    # For `profctl run`, which waits for a line on stdout, and holds stdin open while it lives.
+    parser.add_argument("--private", action="store_true", help=argparse.SUPPRESS)
+    settings = parser.add_argument_group("settings")
+    for name, setting in config.SETTINGS.items():
+        flag = name.replace("_", "-")
+        aliases = [
+            f"--{old.replace('_', '-')}" for old, new in config.ALIASES.items() if new == name
+        ]
+        if setting.kind is config.SWITCH:
+            settings.add_argument(
+                f"--{flag}",
+                *aliases,
+                dest=name,
+                nargs="?",
+                const="true",
+                metavar="BOOL",
+                help=setting.meaning,
+            )
+            settings.add_argument(
+                f"--no-{flag}",
+                dest=name,
+                action="store_const",
+                const="false",
+                help=argparse.SUPPRESS,
+            )
+        else:
+            settings.add_argument(f"--{flag}", dest=name, metavar="VALUE", help=setting.meaning)
+    return parser
+
+
+def _sources(arguments: argparse.Namespace, unknown: list[str]) -> config.Sources:
+    given = {n: v for n in config.SETTINGS if (v := getattr(arguments, n)) is not None}
+    for word in unknown[:1]:
+        config.parse({word.lstrip("-").partition("=")[0]: ""}, word)  # names the nearest setting
+        raise UsageError(f"unexpected {word!r}; a flag is written like --dump-period 10s")
+    file = arguments.config and arguments.config.expanduser().absolute()
+    return config.Sources(arguments.system, file, config.parse(given))
+
+
+def _allow_all_descriptors() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
+
+
+def _serve(sources: config.Sources, private: bool) -> None:
+    loaded = sources.load()
+    if file := sources.file():
+        log.info("read settings from %s", file)
+    else:
+        log.info("using the default settings: there is no %s", config.default_file(sources.system))
+
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # else importing NumPy starts a thread for each core
+    import anyio
+
+    from profd.daemon.peers import Access
+    from profd.daemon.server import listening
+    from profd.daemon.service import Service
+    from profd.daemon.settings import Settings
+
+    async def serve() -> Error | None:
+        async with anyio.create_task_group() as tasks:
+            try:
+                service = Service(
+                    Settings(sources, loaded), Access(sources.system), listener, tasks, private
+                )
+            except Error as error:
+                return error  # raised here, it would come out wrapped in a group
+            if private:
+                tasks.start_soon(service.stop_when_abandoned)
+            await service.run(on_ready=lambda: print("ready", flush=True) if private else None)
+        return None
+
+    with listening(loaded.socket, sources.system) as listener:
+        if error := anyio.run(serve, backend_options={"use_uvloop": True}):
+            raise error
+
+
+def main() -> None:
+    arguments, unknown = _parser().parse_known_args()
+    level = logging.WARNING if arguments.private else logging.INFO
+    logging.basicConfig(level=level, format="profd: %(message)s")
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the service is there to reload
+    _allow_all_descriptors()
+    try:
+        _serve(_sources(arguments, unknown), arguments.private)
+    except Error as error:
+        log.error("%s", error)
+        sys.exit(error.exit_code)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

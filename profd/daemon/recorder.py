@@ -1,0 +1,251 @@
+"""Moves events from every source to every owner's files.
+
+It blocks on the disk, so the service calls it on a worker thread, one call at a time.
+"""
+
+import contextlib
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from profd.config import Config
+from profd.daemon.client import Client
+from profd.daemon.losses import Losses
+from profd.daemon.peers import Owner
+from profd.daemon.storage import Storage
+from profd.daemon.stream import Stream
+from profd.errors import Error
+from profd.events import Batch
+from profd.sources.gauges import Gauges
+from profd.sources.gpu.monitor import GpuMonitor
+from profd.sources.host import HostMeter
+
+_MEASURE_PERIOD = 0.45
+_MEASURE_SECONDS_PER_CLIENT = 0.01  # so that measuring stays under 1% of a core
+_RETENTION_PERIOD = 60.0
+
+
+@dataclass(eq=False)
+class Capture:
+    """Collects the files of some owners, or of all, as they are finished."""
+
+    owner: Owner | None
+    paths: list[Path] = field(default_factory=list)
+
+    def covers(self, owner: Owner) -> bool:
+        return self.owner in (None, owner)
+
+
+class Recorder:
+    def __init__(
+        self,
+        config: Config,
+        storage: Storage,
+        own: Owner,
+        host: HostMeter,
+        gpus: GpuMonitor,
+        clients: Callable[[], Collection[Client]],
+        setting: Callable[[Client, str], bool],
+    ) -> None:
+        self.config = config
+        self.losses: defaultdict[Owner, Losses] = defaultdict(Losses)
+        self.recording = config.autostart
+        self.started_at = 0  # 0 if it has been recording since before the daemon began
+        self.streams: dict[Owner, Stream] = {}
+        self.captures: list[Capture] = []
+        self._wanted = config.autostart
+        self._storage, self._own, self._host, self._gpus = storage, own, host, gpus
+        self._clients, self._setting = clients, setting
+        self._measured_at = self._retained_at = 0.0
+        self._newest: dict[Owner, list[Path]] = {}
+
+    def tick(self) -> bool:
+        """One chunk for each owner. Returns whether there is more to move."""
+        self._gather()
+        if not self.recording:
+            self._restart_streams()
+        else:
+            self._advance(marked=[])
+            for stream in self.streams.values():
+                is_due = time.monotonic() >= stream.period_began + self.config.dump_period
+                if is_due and self._rotates(stream):
+                    stream.rotate(self.config)
+        self._tidy()
+        return any(stream.has_backlog for stream in self.streams.values())
+
+    def dump(self, owner: Owner | None, always: Owner | None = None) -> list[Path]:
+        """Finish the files of one owner, or of all. `always` gets one even with no events."""
+        if not self.recording:
+            return []
+        capture = Capture(owner)
+        self.captures.append(capture)
+        try:
+            self._flush(capture, always)
+        finally:
+            self.captures.remove(capture)
+        for stream in self.streams.values():
+            if capture.covers(stream.owner) and stream.output.failure:
+                raise Error(stream.output.failure)
+        return capture.paths
+
+    def traces(self, owner: Owner | None) -> list[Path]:
+        """All of one owner's files, or everyone's, up to now."""
+        with contextlib.suppress(Error):  # a full disk is no reason to withhold the old ones
+            self.dump(owner)
+        self._retained_at = 0
+        self._tidy()
+        return [t.path for t in self._storage.traces if not owner or t.owner == owner.folder]
+
+    def next_rotation(self) -> float:
+        began = [stream.period_began for stream in self.streams.values() if self._rotates(stream)]
+        return min(began, default=math.inf) + self.config.dump_period
+
+    def start(self) -> None:
+        self._wanted = True
+        self._set_recording(True)
+
+    def stop(self) -> list[Path]:
+        self._wanted = False
+        try:
+            return self.dump(None)
+        finally:
+            self._set_recording(bool(self.captures))
+
+    def begin_capture(self, owner: Owner | None) -> Capture:
+        """While it lasts, its owners' files rotate only by size."""
+        self.dump(owner)
+        self._set_recording(True)
+        self.captures.append(Capture(owner))
+        return self.captures[-1]
+
+    def end_capture(self, capture: Capture, caller: Owner) -> list[Path]:
+        try:
+            self.dump(capture.owner, always=caller)
+        finally:
+            self.captures.remove(capture)
+            self._set_recording(self._wanted or bool(self.captures))
+        return capture.paths
+
+    def configure(self, config: Config) -> None:
+        if self.recording and config.continuous_dump != self.config.continuous_dump:
+            self._flush(Capture(None), None)
+        self.config = config
+        self._retained_at = 0
+        self._tidy()
+
+    def close(self) -> None:
+        if self.recording:
+            self._flush(Capture(None), None)
+        for losses in self.losses.values():
+            losses.log(everything=True)
+
+    def _set_recording(self, recording: bool) -> None:
+        if recording == self.recording:
+            return
+        self._gather()
+        if recording:
+            self.started_at = time.monotonic_ns()
+            self._restart_streams()
+        else:
+            self._flush(Capture(None), None)
+        self.recording = recording
+        for client in self._clients():
+            client.set_recording(recording)
+
+    def _stream(self, owner: Owner) -> Stream:
+        if owner not in self.streams:
+            stream = Stream(owner, self._storage, self.losses[owner], self._shared_gauges)
+            self.streams = self.streams | {owner: stream}  # a copy, since `status` may be reading
+        return self.streams[owner]
+
+    def _gather(self) -> None:
+        by_owner: defaultdict[Owner, list[Client]] = defaultdict(list, {self._own: []})
+        for client in self._clients():
+            if not client.is_done:
+                by_owner[client.owner].append(client)
+        for owner in by_owner.keys() | self.streams.keys():
+            self._stream(owner).clients = by_owner[owner]
+
+    def _restart_streams(self) -> None:
+        for gauges in self._shared_gauges(self._own):
+            gauges.changes()
+        for stream in self.streams.values():
+            stream.restart()
+
+    def _shared_gauges(self, owner: Owner) -> list[Gauges]:
+        gpus = list(self._gpus.gpus.values())
+        private = [gpu.unconnected for gpu in gpus] if owner == self._own else []
+        return [self._host.gauges, *(gpu.gauges for gpu in gpus), *private]
+
+    def _measure(self) -> None:
+        clients = [client for stream in self.streams.values() for client in stream.clients]
+        period = max(_MEASURE_PERIOD, len(clients) * _MEASURE_SECONDS_PER_CLIENT)
+        is_due = time.monotonic() - self._measured_at >= period
+        if is_due:
+            self._measured_at = time.monotonic()
+            self._host.measure()
+        for client in clients:
+            if (is_due or client.meter.is_new) and client.is_measured:
+                client.meter.measure(self._setting(client, "profile_memory"))
+
+    def _advance(self, marked: list[Stream]) -> None:
+        self._measure()
+        gpus = list(self._gpus.gpus.values())
+        host = self._host.gauges.changes()
+        public = [batch for gpu in gpus for batch in gpu.gauges.changes()]
+        private = [batch for gpu in gpus for batch in gpu.unconnected.changes()]
+        for stream in self.streams.values():
+            if stream not in marked:
+                stream.mark()
+            shared: list[Batch] = []
+            if stream.owner == self._own:
+                shared = public + private
+            elif stream.clients:
+                shared = public
+            stream.advance(self.config, shared, host if shared else host + public)
+
+    def _flush(self, capture: Capture, always: Owner | None) -> None:
+        """Other owners are served all the while, so that one's backlog fills no one's ring."""
+        self._gather()
+        if always:
+            self._stream(always)
+        streams = [stream for stream in self.streams.values() if capture.covers(stream.owner)]
+        for stream in streams:
+            stream.mark()
+        self._advance(marked=streams)
+        while any(stream.has_backlog for stream in streams):
+            self._advance(marked=streams)
+        for stream in streams:
+            stream.rotate(self.config)
+        if always and not any(stream.finished for stream in streams):
+            self.streams[always].rotate(self.config, always=True)
+        self._tidy()
+
+    def _rotates(self, stream: Stream) -> bool:
+        is_captured = any(capture.covers(stream.owner) for capture in self.captures)
+        return self.recording and self.config.continuous_dump and not is_captured
+
+    def _tidy(self) -> None:
+        for stream in self.streams.values():
+            stream.losses.log()
+            if stream.finished:
+                for capture in self.captures:
+                    if capture.covers(stream.owner):
+                        capture.paths += stream.finished
+                self._newest[stream.owner], stream.finished = stream.finished, []
+                self._retained_at = 0
+        self.streams = {
+            owner: stream
+            for owner, stream in self.streams.items()
+            if owner == self._own or not stream.is_idle
+        }
+        period = min(_RETENTION_PERIOD, self.config.max_age / 2)
+        if not self._retained_at or time.monotonic() - self._retained_at >= period:
+            self._retained_at = time.monotonic()
+            keep = {path for paths in self._newest.values() for path in paths}
+            keep.update(path for capture in self.captures for path in capture.paths)
+            self._storage.delete_expired(self.config, keep)
+            self._newest = {o: paths for o, paths in self._newest.items() if o in self.streams}

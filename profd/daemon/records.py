@@ -1,0 +1,122 @@
+"""From copied records to a batch, trusting nothing in them."""
+
+import time
+from collections.abc import Callable
+from functools import lru_cache
+
+import msgspec
+import numpy as np
+
+from profd.daemon import layout
+from profd.daemon.details import make_details
+from profd.daemon.layout import Detail
+from profd.daemon.ring import Copied, CorruptRing
+from profd.events import (
+    DEFAULT_CATEGORIES,
+    NO_DETAILS,
+    ROW,
+    Batch,
+    Details,
+    Kind,
+    Label,
+    Process,
+    Rows,
+    Track,
+)
+
+_CLOCK_SLACK = 10**9
+_CACHED_DETAILS_SIZE = 256
+_decode_args = msgspec.json.Decoder(dict).decode
+
+
+def _label(packed: bytes, kind: int) -> Label:
+    color, *sizes = layout.LABEL.unpack_from(packed.ljust(layout.LABEL.size, b"\0"))
+    texts, at = [], layout.LABEL.size
+    for size in sizes:
+        texts.append(packed[at : at + size].decode(errors="replace"))
+        at += size
+    domain, category, op, name = texts
+    return Label(
+        name or "unnamed",
+        category or DEFAULT_CATEGORIES[Kind(kind)],
+        domain,
+        None if color == layout.NO_COLOR else color & 0xFFFFFF,
+        op,
+    )
+
+
+_table_label = lru_cache(maxsize=4096)(_label)
+
+
+def _parse_details(text: bytes) -> tuple[bytes | None, Details]:
+    """An inline label, if there is one, and the rest. A slot may hold only the start of them."""
+    label, args, at = None, [], 0
+    flows: dict[int, list[str]] = {Detail.FLOW_OUT: [], Detail.FLOW_IN: []}
+    while header := int.from_bytes(text[at : at + 4], "little"):
+        tag, start = header >> 24, at + 4
+        at = start + (header & 0xFFFFFF)
+        if tag == Detail.LABEL:
+            label = text[start : min(at, start + layout.LARGEST_LABEL)]
+        elif at > len(text):
+            break
+        elif tag == Detail.ARG:
+            args.append(text[start:at])
+        elif tag in flows:
+            flows[tag].append(text[start:at].decode(errors="replace"))
+    values = _decode_args(b"{%b}" % b",".join(args).replace(b"\0", b":")) if args else {}
+    return label, make_details(values, flows[Detail.FLOW_OUT], flows[Detail.FLOW_IN])
+
+
+_parse_repeated_details = lru_cache(maxsize=2048)(_parse_details)
+
+
+def _check(rows: Rows, still_open: bool) -> None:
+    kind, track, start = rows["kind"], rows["track"], rows["start"]
+    is_range = kind == Kind.RANGE
+    end = start if still_open else np.where(is_range, rows["end"], start)
+    if kind.max() > max(Kind) or track.max() > max(Track) or (track[is_range] > Track.OWN).any():
+        raise CorruptRing("an event is of no known kind")
+    if start.min() < 0 or (end < start).any() or end.max() > time.monotonic_ns() + _CLOCK_SLACK:
+        raise CorruptRing("an event's times are not those of this host's monotonic clock")
+    if (
+        not 0 < rows["id"].min() <= rows["id"].max() < 2**53
+        or not (rows["tid"].view("i4") > 0).all()
+    ):
+        raise CorruptRing("an event's id or thread is impossible")
+    if kind.any() and not np.isfinite(rows["end"][kind == Kind.COUNTER].view("f8")).all():
+        raise CorruptRing("a counter is not a number")
+
+
+def decode(
+    copied: Copied, process: Process, label_at: Callable[[int], bytes], still_open: bool = False
+) -> Batch:
+    """Overwrites `copied`. Raises CorruptRing."""
+    copied.records[:, 0] = 0
+    rows: Rows = copied.records.view(ROW)[:, 0]
+    if not len(rows):
+        return Batch(process, rows, [], [NO_DETAILS])
+    _check(rows, still_open)
+
+    inline = rows["label"] == layout.LABEL_INLINE
+    keys = rows["label"].astype(np.int64) << 2 | rows["kind"]  # a label's default category varies
+    distinct, rows["label"] = np.unique(keys, return_inverse=True)
+    labels = [
+        _table_label(b"" if key >> 2 == layout.LABEL_INLINE else label_at(key >> 2), key & 3)
+        for key in distinct.tolist()
+    ]
+
+    details, numbers = {NO_DETAILS: 0}, []
+    for row, text in copied.details.items():
+        parse = _parse_repeated_details if len(text) <= _CACHED_DETAILS_SIZE else _parse_details
+        try:
+            label, parsed = parse(text)
+        except (ValueError, RecursionError) as error:
+            if not still_open:  # a slot can be caught in the middle of a change
+                raise CorruptRing(f"an event's details are unreadable: {error}") from None
+            label, parsed = None, NO_DETAILS
+        numbers.append(details.setdefault(parsed, len(details)))
+        if label is not None and inline[row]:
+            rows["label"][row] = len(labels)
+            labels.append(_label(label, rows["kind"][row]))
+    rows["details"][list(copied.details)] = numbers
+    return Batch(process, rows, labels, list(details))

@@ -1,0 +1,113 @@
+"""What each request does, and who may make it."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import anyio
+
+from profd import protocol, units
+from profd.daemon.connection import Reply
+from profd.daemon.peers import Owner, Peer
+from profd.daemon.status import status
+from profd.errors import Error, UsageError
+
+if TYPE_CHECKING:
+    from profd.daemon.service import Service
+
+
+def _paths(paths: list[Path]) -> Reply:
+    return {"paths": [str(path) for path in paths]}
+
+
+async def answer(service: "Service", peer: Peer, request: protocol.Request) -> Reply:
+    if not service.access.can_verify(peer):
+        raise Error("the daemon cannot tell who you are: it needs to see your process in /proc")
+    return await _Caller(service, peer).answer(request)
+
+
+class _Caller:
+    def __init__(self, service: "Service", peer: Peer) -> None:
+        self._service, self._recorder = service, service.recorder
+        self._owner = service.access.owner(peer)
+        self._reach: Owner | None = None if service.access.is_admin(peer) else self._owner
+
+    async def answer(self, request: protocol.Request) -> Reply:
+        service = self._service
+        if isinstance(request, protocol.OpenTrace):
+            return await self._open_trace(request.path)
+        await service.server.settle(patient=not isinstance(request, protocol.Status))
+        match request:
+            case protocol.Start(duration=None):
+                if not self._recorder.recording:
+                    self._require_admin("start recording")
+                if not self._reach:
+                    await service.record(self._recorder.start)
+                return {}
+            case protocol.Start(duration=duration):
+                return await self._capture(duration)
+            case protocol.Stop():
+                self._require_admin("stop recording")
+                return _paths(await service.record(self._recorder.stop))
+            case protocol.Dump():
+                return _paths(await service.record(self._recorder.dump, self._reach, self._owner))
+            case protocol.Configure():
+                return await self._configure(request)
+            case protocol.ListTraces():
+                return _paths(await service.record(self._recorder.traces, self._reach))
+        return status(service, self._reach)
+
+    def _require_admin(self, action: str) -> None:
+        if self._reach:
+            group = self._service.settings.current.admin_group
+            raise Error(
+                f"to {action} for the whole host you must be root or in the group {group!r}, "
+                "outside any container"
+            )
+
+    async def _capture(self, duration: object) -> Reply:
+        try:
+            seconds = units.parse_duration(duration)
+        except ValueError as error:
+            raise UsageError(f"duration = {duration!r:.40}: {error}") from None
+        if not self._recorder.recording:
+            self._require_admin("start recording")
+        capture = await self._service.record(self._recorder.begin_capture, self._reach)
+        await anyio.sleep(seconds)
+        await self._service.server.settle()
+        return _paths(await self._service.record(self._recorder.end_capture, capture, self._owner))
+
+    async def _configure(self, request: protocol.Configure) -> Reply:
+        service, settings = self._service, self._service.settings
+        if request.pid is None and request.job is None:
+            if request.settings:
+                self._require_admin("change settings")
+                settings.change(request.settings)
+                await service.apply_settings()
+            return {"settings": settings.current.shown()}
+        clients = [
+            client
+            for client in service.roster.clients
+            if self._reach in (None, client.owner)
+            and request.pid
+            in (None, client.process.pid, client.own_pid if self._owner.container else None)
+            and (request.job is None or str(request.job) == client.process.job)
+        ]
+        if not clients:
+            wanted = f"pid {request.pid}" if request.job is None else f"job {request.job!r:.80}"
+            raise Error(f"you have no client with {wanted}; `profctl status` lists them")
+        settings.change_programs(clients, request.settings)
+        return {"settings": settings.shown_for(clients[0])}
+
+    async def _open_trace(self, name: str) -> Reply:
+        """The name only picks from the daemon's own list."""
+        for trace in self._service.storage.traces:
+            if str(trace.path) == name and (not self._reach or trace.owner == self._reach.folder):
+                try:
+                    flags = os.O_RDONLY | os.O_NOFOLLOW
+                    return {
+                        "descriptor": await anyio.to_thread.run_sync(os.open, trace.path, flags)
+                    }
+                except OSError as error:
+                    raise Error(f"{name}: {error.strerror}") from None
+        raise Error(f"{name:.200} is none of your traces, or has been deleted")

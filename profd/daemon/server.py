@@ -1,0 +1,153 @@
+"""The Unix socket: claiming it, and accepting connections."""
+
+import fcntl
+import logging
+import os
+import socket
+import stat
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import anyio
+from anyio.abc import TaskGroup
+
+from profd import config, control
+from profd.daemon import peers
+from profd.daemon.connection import Answer, Connection
+from profd.daemon.peers import Access
+from profd.daemon.roster import MAX_CLIENTS_PER_USER, Roster
+from profd.errors import Error
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS_PER_USER = MAX_CLIENTS_PER_USER + 64
+_BACKLOG = 4096
+_LONGEST_PATH = 107
+_SETTLE_TIMEOUT = 5.0
+
+
+def _is_answered(path: Path) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        try:
+            probe.connect(str(path))
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return True
+
+
+def _claim(path: Path, system: bool) -> None:
+    """The lock settles a race between two daemons, and the kernel drops it when we die."""
+    if len(os.fsencode(path)) > _LONGEST_PATH:
+        raise Error(f"the socket's path is longer than Linux's {_LONGEST_PATH} bytes: {path}")
+    path.parent.mkdir(0o755 if system else 0o700, parents=True, exist_ok=True)
+    if path == config.user_socket() and not control.is_own_folder(path.parent):
+        raise Error(f"{path.parent} is not your own folder; remove it, or set XDG_RUNTIME_DIR")
+    lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        is_taken = _is_answered(path)
+    except BlockingIOError:
+        is_taken = True
+    if is_taken:
+        raise Error(f"another daemon is listening on {path}; stop it, or choose another --socket")
+    if os.path.lexists(path):
+        if not stat.S_ISSOCK(path.lstat().st_mode):
+            raise Error(f"{path} exists and is not a socket; move it, or choose another --socket")
+        path.unlink()
+
+
+@contextmanager
+def listening(path: Path, system: bool) -> Iterator[socket.socket]:
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            _claim(path, system)
+            listener.bind(str(path))
+            path.chmod(0o666 if system else 0o600)
+            listener.listen(_BACKLOG)
+        except OSError as error:
+            raise Error(
+                f"cannot listen on {path}: {error.strerror}; choose another --socket"
+            ) from None
+        try:
+            yield listener
+        finally:
+            path.unlink(missing_ok=True)
+
+
+class Server:
+    def __init__(
+        self,
+        listener: socket.socket,
+        access: Access,
+        roster: Roster,
+        tasks: TaskGroup,
+        wake: Callable[[], None],
+    ) -> None:
+        listener.setblocking(False)
+        self.connections: set[Connection] = set()
+        self.answer: Answer
+        self._listener, self._access, self._roster = listener, access, roster
+        self._tasks, self._wake = tasks, wake
+        self._per_user: Counter[int] = Counter()
+        self._failure: str | None = None
+
+    async def run(self) -> None:
+        while True:
+            await anyio.wait_readable(self._listener)
+            self._accept_waiting(limit=32)
+            if self._failure:
+                await anyio.sleep(0.1)
+
+    async def settle(self, patient: bool = True) -> None:
+        """Wait until all that was sent before this call has reached its client."""
+        self._accept_waiting(limit=_BACKLOG)
+        tests = [connection.backlog() for connection in self.connections if connection.is_open]
+        with anyio.move_on_after(_SETTLE_TIMEOUT if patient else _SETTLE_TIMEOUT / 20):
+            while tests := [is_handled for is_handled in tests if not is_handled()]:
+                await anyio.sleep(0.001)
+        self._roster.notice_deaths()
+
+    def _accept_waiting(self, limit: int) -> None:
+        for _ in range(limit):
+            try:
+                sock, _ = self._listener.accept()
+            except BlockingIOError:
+                self._failure = None
+                return
+            except OSError as error:
+                if error.strerror != self._failure:
+                    log.error("cannot accept a client: %s", error.strerror)
+                self._failure = error.strerror
+                return
+            sock.setblocking(False)
+            self._welcome(sock)
+
+    def _welcome(self, sock: socket.socket) -> None:
+        peer = peers.identify(sock)
+        connection = Connection(sock, peer, self._roster, self.answer, self._wake)
+        if not self._access.admits(peer):
+            connection.refuse("this daemon is another user's")
+        elif self._per_user[peer.uid] >= MAX_CONNECTIONS_PER_USER:
+            connection.refuse(
+                f"you have {MAX_CONNECTIONS_PER_USER} connections, which is the limit"
+            )
+        else:
+            self._per_user[peer.uid] += 1
+            self.connections.add(connection)
+            self._tasks.start_soon(self._serve, connection)
+            return
+        sock.close()
+
+    async def _serve(self, connection: Connection) -> None:
+        try:
+            await connection.serve()
+        except Exception:
+            log.exception(
+                "dropped the connection of pid %d; this is a bug in profd", connection.peer.pid
+            )
+        finally:
+            self._per_user[connection.peer.uid] -= 1
+            self.connections.remove(connection)

@@ -1,0 +1,88 @@
+"""The reply to `status`. It reads live state only, so it works while the disk does not."""
+
+import contextlib
+import os
+import time
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from profd.daemon.client import Client
+from profd.daemon.peers import Owner
+from profd.events import Loss
+from profd.sources.gpu.monitor import Gpu
+from profd.trace.folder import span_of
+from profd.trace.format import VERSION
+
+if TYPE_CHECKING:
+    from profd.daemon.service import Service
+
+_MOST_OPEN_RANGES = 20_000  # in one reply; the oldest of each client are kept
+
+
+def _client(client: Client, most_ranges: int) -> dict[str, Any]:
+    batch, process = client.open_ranges(), client.process
+    oldest = batch.rows[batch.rows["start"].argsort(kind="stable")[:most_ranges]]
+    now = time.monotonic_ns()
+    ranges = [
+        {"name": batch.labels[label].name, "age_s": max(now - start, 0) / 1e9, "tid": tid}
+        for label, start, tid in oldest[["label", "start", "tid"]].tolist()
+    ]
+    return {
+        **{key: getattr(process, key) for key in ("pid", "name", "command", "job", "rank")},
+        "uid": client.owner.uid,
+        "open_count": len(batch),
+        "open_ranges": ranges,
+        "lost": {cause.name: count for cause, count in client.lost.copy().items()},
+        "warnings": client.complaints,
+    }
+
+
+def _unconnected(gpu: Gpu, service: "Service", viewer: Owner | None) -> list[dict[str, Any]]:
+    processes = []
+    for pid, memory in gpu.processes.items():
+        name, uid = None, None
+        with contextlib.suppress(OSError):
+            uid = Path(f"/proc/{pid}").stat().st_uid
+            name = Path(f"/proc/{pid}/comm").read_bytes().decode(errors="replace").strip()
+        if not service.roster.of_pid(pid) and (viewer is None or viewer == (uid, "")):
+            processes.append({"pid": pid, "name": name, "memory": memory})
+    return processes
+
+
+def status(service: "Service", viewer: Owner | None) -> dict[str, Any]:
+    """`viewer` sees only their own; None sees all."""
+    recorder, config = service.recorder, service.settings.current
+    clients = [
+        client
+        for client in service.roster.clients
+        if viewer in (None, client.owner) and client.ended_at is None
+    ]
+    lost: Counter[str] = Counter()
+    for owner, losses in recorder.losses.copy().items():
+        if viewer in (None, owner):
+            lost.update(losses.totals.copy())
+    traces = [t for t in service.storage.traces if not viewer or t.owner == viewer.folder]
+    failures = (stream.output.failure for stream in recorder.streams.values())
+    return {
+        "recording": recorder.recording,
+        "version": VERSION,
+        "pid": os.getpid(),
+        "socket": str(config.socket),
+        "clients": [_client(client, _MOST_OPEN_RANGES // len(clients) + 8) for client in clients],
+        "gpus": [
+            gpu.describe() | {"unconnected": _unconnected(gpu, service, viewer)}
+            for gpu in service.gpus.gpus.values()
+        ],
+        "gpu_problem": service.gpus.problem,
+        "sampler": {"backend": "off", "reason": "this version has no stack sampler"},
+        "lost": dict(lost),
+        "loss_advice": {cause: Loss[cause].value for cause in lost},
+        "traces": {
+            "folder": str(service.storage.path),
+            "files": len(traces),
+            "bytes": sum(trace.size for trace in traces),
+            "oldest": span_of(traces[0].path)[0] if traces else None,
+            "problem": next(filter(None, failures), None),
+        },
+    }

@@ -1,0 +1,101 @@
+"""The daemon's folder: its files in progress, what a killed predecessor left, and retention."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+from profd.config import Config
+from profd.daemon.peers import Owner, boot_id
+from profd.errors import Error
+from profd.trace import folder
+from profd.trace.folder import StoredTrace
+from profd.trace.format import Header
+from profd.trace.writer import TraceWriter
+
+log = logging.getLogger(__name__)
+
+# Perfetto drops events before a file's base, and rounds those 100 days after it.
+LATEST_ARRIVAL = 7 * 86400 * 10**9
+
+
+class Storage:
+    def __init__(self, config: Config, private: bool, admin_gid: int | None) -> None:
+        self.admin_gid = admin_gid
+        self.traces: list[StoredTrace] = []
+        self._private = private
+        socket_hash = hashlib.sha256(os.fsencode(config.socket)).hexdigest()[:8]
+        stem = folder.private_stem() if private else f"{folder.host_name()}-{socket_hash}"
+        try:
+            self.path = folder.claim(config.output_dir, stem)
+        except OSError as error:
+            raise Error(
+                f"cannot write traces to {config.output_dir}: {error.strerror}. "
+                "Set output_dir to a folder that this user can write"
+            ) from None
+
+    def unfinished(self) -> list[TraceWriter]:
+        """The files that a killed daemon was writing, each up to its last commit."""
+        writers = []
+        for path in sorted(self.path.glob(f"*/*{folder.PARTIAL}")):
+            try:
+                if writer := TraceWriter.resume(path):
+                    writers.append(writer)
+                else:
+                    path.unlink()
+            except OSError as error:
+                log.warning("cannot repair %s: %s", path, error.strerror)
+        return writers
+
+    def repair(self, writers: list[TraceWriter]) -> None:
+        for writer in writers:
+            try:
+                log.info("repaired %s", self.finish(writer))
+            except OSError as error:
+                log.warning("cannot repair %s: %s", writer.path, error.strerror)
+                writer.close()
+
+    def begin(self, owner: Owner, config: Config) -> TraceWriter:
+        now = time.monotonic_ns()
+        base = max(0, now - LATEST_ARRIVAL) // 10**9 * 10**9
+        header = Header.new(time.time_ns() - now + base, folder.host_name(), boot_id(), base)
+        place = self._make_folder(self.path / owner.folder)
+        path = place / folder.partial_name(config.file_name, header.profd.id)
+        writer = TraceWriter(path, header, config.compress)
+        self._share_with_admins(path, 0o640)
+        return writer
+
+    def finish(self, writer: TraceWriter) -> Path:
+        self._make_folder(writer.path.parent)
+        path = folder.final_path(writer)
+        writer.finish(path)
+        return path
+
+    def _make_folder(self, path: Path) -> Path:
+        if not path.is_dir():
+            path.mkdir(0o700, parents=True, exist_ok=True)
+            self._share_with_admins(path, 0o750)
+        return path
+
+    def _share_with_admins(self, path: Path, mode: int) -> None:
+        if self.admin_gid is not None:
+            with contextlib.suppress(OSError):  # then they read through the socket, like everyone
+                os.chown(path, -1, self.admin_gid)
+                path.chmod(mode)
+
+    def delete_expired(self, config: Config, keep: Collection[Path]) -> None:
+        """Private daemons come and go, so each looks after the folders of them all."""
+        folders = folder.private_folders(self.path.parent) if self._private else [self.path]
+        try:
+            traces = folder.stored_traces(folders)
+        except OSError:
+            return
+        doomed = set(folder.expired(traces, config.max_total_size, config.max_age, keep))
+        for trace in doomed:
+            with contextlib.suppress(OSError):
+                trace.path.unlink()
+                trace.path.parent.rmdir()  # if it was that owner's last
+        self.traces = [trace for trace in traces if trace not in doomed]

@@ -1,0 +1,189 @@
+"""The batch that every source produces and the trace writer takes. Times are monotonic ns."""
+
+import struct
+from dataclasses import dataclass, field, replace
+from enum import Enum, IntEnum
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+# Linux gives out no pid from here on, which leaves room for the host and its GPUs.
+HOST_PID = 5_000_000
+FIRST_GPU_PID = HOST_PID + 1
+
+
+class Kind(IntEnum):
+    RANGE = 0
+    MARK = 1
+    COUNTER = 2
+
+
+class Track(IntEnum):
+    THREAD = 0
+    TASK = 1
+    OWN = 2
+    PROCESS = 3
+    GLOBAL = 4
+
+
+class Ending(IntEnum):
+    FINISHED = 0
+    CONTINUES = 1
+    UNFINISHED = 2
+
+
+class Loss(Enum):
+    """Each way of losing data. The name is what users see, beside the explanation."""
+
+    ring_full = "the program outran the daemon, or the daemon was away; raise PROFD_RING_SIZE"
+    too_many_open = "the program had more ranges open at once than profd keeps"
+    bad_call = (
+        "a call made no sense: a pop with no push, a NaN counter, an unknown colour or keyword"
+    )
+    clipped = "a name or args were past their limit, and were shortened"
+    bad_frame = "a client sent a message that was wrong; its error reply says why"
+    queue_full = "a client sent frames faster than they could be written"
+    corrupt_ring = "a program overwrote its shared memory, and was cut off"
+    ring_gone = "a program ended while the daemon was away, and its last events went with it"
+    too_old = "events reached the daemon more than a week late"
+    buffer_full = "older events made room for new ones; raise buffer_size"
+    disk_full = "there was no room in output_dir; free some, or lower max_total_size"
+    write_failed = "output_dir could not be written; the daemon's log says why"
+
+
+class Process(msgspec.Struct, frozen=True, omit_defaults=True):
+    pid: int
+    name: str
+    host: str
+    command: str = ""
+    job: str | None = None
+    rank: int | None = None
+    started: int | None = None  # clock ticks after boot: tells it from a later one with its pid
+    uuid: str | None = None  # a GPU's
+
+    @property
+    def is_program(self) -> bool:
+        return self.pid < HOST_PID or self.command != ""
+
+
+class Label(NamedTuple):
+    name: str
+    category: str
+    domain: str = ""
+    color: int | None = None
+    op: str = ""
+    unit: str = "value"
+
+
+class Details(NamedTuple):
+    args: bytes = b""  # members of a JSON object, each after a comma
+    flow_out: tuple[str, ...] = ()
+    flow_in: tuple[str, ...] = ()
+
+
+NO_DETAILS = Details()
+DEFAULT_CATEGORIES = {Kind.RANGE: "range", Kind.MARK: "mark", Kind.COUNTER: "counter"}
+
+# From `start` on this is a ring's record, so a copy of the ring becomes rows in place.
+ROW = np.dtype(
+    [
+        ("details", "u4"),
+        ("ending", "u4"),
+        ("start", "i8"),
+        ("end", "i8"),  # for a counter, the bits of its double
+        ("id", "i8"),
+        ("label", "u4"),
+        ("tid", "u4"),
+        ("task", "u4"),
+        ("kind", "u1"),
+        ("track", "u1"),
+        ("depth", "u2"),
+    ]
+)
+Rows = NDArray[np.void]
+LINE_BYTES = 130  # of a range's line in a trace, before its label and args
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Events of one process, with ranges in the order in which they ended."""
+
+    process: Process
+    rows: Rows
+    labels: list[Label]
+    details: list[Details]
+    threads: dict[int, str] = field(default_factory=dict)
+    cut: int = 0  # what its ranges did before this time belongs to an earlier file
+    lost: dict[str, int] = field(default_factory=dict)  # what its marks report
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, selection: slice | NDArray[Any]) -> "Batch":
+        return replace(self, rows=self.rows[selection])
+
+    def ends(self) -> NDArray[np.int64]:
+        return np.where(self.rows["kind"] == Kind.RANGE, self.rows["end"], self.rows["start"])
+
+    def sizes(self) -> NDArray[np.int64]:
+        """About how many bytes each event takes in a trace."""
+        texts = [len(x.name) + len(x.category) + len(x.domain) + len(x.op) for x in self.labels]
+        sizes: NDArray[np.int64] = np.array(texts, np.int64).take(self.rows["label"]) + LINE_BYTES
+        sizes <<= self.rows["track"] != Track.THREAD  # it takes two lines
+        if len(self.details) > 1:
+            sizes += np.array([len(x.args) for x in self.details]).take(self.rows["details"])
+        return sizes
+
+    def innermost_first(self) -> "Batch":
+        """Ranges that end together go from the inside out; equal ones in the order they began."""
+        return self[np.lexsort((self.rows["id"], -self.rows["start"], self.ends()))]
+
+    def ended(self, at: int, ending: Ending) -> "Batch":
+        """The ranges that had begun by `at`, as if they ended then."""
+        begun = self[(self.rows["start"] <= at) & (self.rows["kind"] == Kind.RANGE)]
+        begun.rows["end"] = at
+        begun.rows["ending"] = ending
+        return begun.innermost_first()
+
+
+class Event(msgspec.Struct, gc=False):
+    """One event, for sources that make them one at a time."""
+
+    kind: Kind
+    label: Label
+    start: int
+    end: int = 0
+    track: Track = Track.PROCESS
+    details: Details = NO_DETAILS
+    id: int = 0
+    tid: int = 0
+    task: int = 0
+    depth: int = 0
+
+
+def counter_event(label: Label, at: int, value: float) -> Event:
+    (bits,) = struct.unpack("q", struct.pack("d", value))
+    return Event(Kind.COUNTER, label, at, bits)
+
+
+def mark_event(label: Label, at: int, args: dict[str, Any]) -> Event:
+    return Event(Kind.MARK, label, at, details=Details(json_members(args)))
+
+
+def json_members(values: dict[str, Any]) -> bytes:
+    return b"," + msgspec.json.encode(values)[1:-1] if values else b""
+
+
+def batch_of(process: Process, events: list[Event]) -> Batch:
+    labels: dict[Label, int] = {}
+    details = {NO_DETAILS: 0}
+    rows = [
+        (
+            *(details.setdefault(e.details, len(details)), Ending.FINISHED, e.start, e.end, e.id),
+            *(labels.setdefault(e.label, len(labels)), e.tid, e.task, e.kind, e.track, e.depth),
+        )
+        for e in events
+    ]
+    return Batch(process, np.array(rows, ROW), list(labels), list(details))

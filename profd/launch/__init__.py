@@ -1,0 +1,1 @@
+"""What `profctl run` needs."""

@@ -1,0 +1,30 @@
+"""The environment of a command under `profctl run`."""
+
+import os
+import secrets
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from profd import identity
+from profd.client import _native
+
+
+def choose_job(environment: Mapping[str, str]) -> str:
+    return identity.job_of(environment) or time.strftime("%m%d-%H%M%S-") + secrets.token_hex(2)
+
+
+def variables_for(settings: Mapping[str, str]) -> dict[str, str]:
+    return {f"PROFD_{name.upper()}": value for name, value in settings.items()}
+
+
+def recording_environment(base: Mapping[str, str], socket: Path, job: str) -> dict[str, str]:
+    startup = str(Path(__file__).with_name("startup"))
+    others = base.get("PYTHONPATH", "").split(os.pathsep) if base.get("PYTHONPATH") else []
+    return {
+        **base,
+        "PROFD_SOCKET": str(socket.absolute()),
+        "PROFD_JOB": job,
+        "PYTHONPATH": os.pathsep.join([startup, *(entry for entry in others if entry != startup)]),
+        "_PROFD_LIBRARY": str(Path(_native.__file__).with_name("libprofd.so.1")),
+    }

@@ -1,0 +1,59 @@
+"""A daemon for one command, which nothing else knows of."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from profd import config
+from profd.errors import Error
+
+_LONGEST_FOLDER = 70  # leaves room in a socket's 107 bytes
+_EXIT_TIMEOUT = 120
+
+
+def _command(socket: Path, settings: Mapping[str, Any]) -> list[str]:
+    """Checks the settings here, where a relative path still means what the user meant."""
+    sources = config.Sources(system=False, flags=settings)
+    shown = sources.load().shown() | {"socket": socket, "autostart": True, "metrics_address": ""}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in shown.items()]
+    return [sys.executable, "-m", "profd.daemon.main", "--user", "--private", *flags]
+
+
+@contextmanager
+def private_daemon(settings: Mapping[str, Any]) -> Iterator[Path]:
+    """Yields its socket. On leaving, its files are finished."""
+    parent = tempfile.gettempdir()
+    folder = tempfile.mkdtemp(
+        prefix="profd-run-", dir=parent if len(parent) < _LONGEST_FOLDER else "/tmp"
+    )
+    socket = Path(folder) / "profd.sock"
+    try:
+        # In a session of its own, so that Ctrl-C reaches the command and not its recorder.
+        with subprocess.Popen(
+            _command(socket, settings),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd="/",
+            env={
+                name: value for name, value in os.environ.items() if not name.startswith("PROFD_")
+            },
+            start_new_session=True,
+        ) as daemon:
+            try:
+                if not daemon.stdout or not daemon.stdout.readline():
+                    raise Error("the private daemon did not start")
+                yield socket
+            finally:
+                daemon.terminate()
+                try:
+                    daemon.wait(_EXIT_TIMEOUT)
+                except subprocess.TimeoutExpired:
+                    daemon.kill()
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""What the daemon measures by itself: the host and its GPUs."""

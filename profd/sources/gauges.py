@@ -1,0 +1,55 @@
+"""Counters that hold their value: written when they change, and once in every file."""
+
+import threading
+from typing import Any
+
+from profd.events import Batch, Event, Label, Process, batch_of, counter_event, mark_event
+
+_MOST_PENDING = 20_000  # reached only while the recorder waits for its disk
+
+
+class Gauges:
+    """Those of one process in the trace. Any thread may set them."""
+
+    def __init__(self, process: Process) -> None:
+        self.process = process
+        self._lock = threading.Lock()
+        self._values: dict[Label, tuple[float, int]] = {}  # with the time of the last change
+        self._pending: list[Event] = []
+
+    def set(self, label: Label, value: float, at: int) -> None:
+        with self._lock:
+            known = self._values.get(label)
+            if (not known or known[0] != value) and len(self._pending) < _MOST_PENDING:
+                self._values[label] = value, at
+                self._pending.append(counter_event(label, at, value))
+
+    def forget(self, label: Label) -> bool:
+        with self._lock:
+            return self._values.pop(label, None) is not None
+
+    def mark(self, label: Label, at: int, args: dict[str, Any]) -> None:
+        with self._lock:
+            if len(self._pending) < _MOST_PENDING:
+                self._pending.append(mark_event(label, at, args))
+
+    def gap(self, labels: list[Label], at: int, reason: str) -> None:
+        """A viewer draws a counter's last value on, so a mark says where it stops being true."""
+        if missing := [label.name for label in labels if self.forget(label)]:
+            self.mark(Label("no reading", "gap"), at, {"counters": missing, "reason": reason})
+
+    def values(self) -> dict[Label, float]:
+        with self._lock:
+            return {label: value for label, (value, _) in self._values.items()}
+
+    def changes(self) -> list[Batch]:
+        with self._lock:
+            events, self._pending = self._pending, []
+        return [batch_of(self.process, events)] if events else []
+
+    def unchanged_since(self, at: int) -> list[Batch]:
+        """What a file that begins at `at` would not otherwise hear of."""
+        with self._lock:
+            steady = [(label, value) for label, (value, when) in self._values.items() if when < at]
+        events = [counter_event(label, at, value) for label, value in steady]
+        return [batch_of(self.process, events)] if events else []

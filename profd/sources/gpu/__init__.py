@@ -1,0 +1,1 @@
+"""GPU counters. Only the poller, a child process, touches NVML."""

@@ -1,0 +1,166 @@
+"""Polling one GPU: when each probe is due, and what each of NVML's errors means."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import pynvml as nvml
+
+from profd.sources.gpu.probes import Probe, probes_for, process_memory
+from profd.sources.gpu.report import Identity, Reading
+
+_UNSUPPORTED = {
+    nvml.NVML_ERROR_NOT_SUPPORTED,
+    nvml.NVML_ERROR_NO_PERMISSION,
+    nvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    nvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH,
+    nvml.NVML_ERROR_INVALID_ARGUMENT,
+    26,  # DEPRECATED, which older bindings do not name
+}
+_NOTHING_NEW = {
+    nvml.NVML_ERROR_NOT_FOUND,
+    nvml.NVML_ERROR_NO_DATA,
+    nvml.NVML_ERROR_TIMEOUT,
+    nvml.NVML_ERROR_INSUFFICIENT_SIZE,
+}
+_GPU_FAILED = {
+    nvml.NVML_ERROR_GPU_IS_LOST,
+    nvml.NVML_ERROR_RESET_REQUIRED,
+    nvml.NVML_ERROR_INSUFFICIENT_POWER,
+    nvml.NVML_ERROR_IRQ_ISSUE,
+    nvml.NVML_ERROR_CORRUPTED_INFOROM,
+}
+_DRIVER_GONE = {
+    nvml.NVML_ERROR_UNINITIALIZED,
+    nvml.NVML_ERROR_DRIVER_NOT_LOADED,
+    nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH,
+    nvml.NVML_ERROR_GPU_NOT_FOUND,
+}
+_RETRY_UNSUPPORTED = 60.0
+_LONGEST_BACKOFF = 2.0
+_PATIENCE = 3.0  # seconds in which no call works before the handles are taken to be stale
+_PROCESS_PERIOD = 1.0
+
+
+class DriverError(Exception):
+    """Only a new process can recover: a loaded NVML cannot be replaced."""
+
+
+def explain(error: Any) -> str:
+    advice = {
+        nvml.NVML_ERROR_LIBRARY_NOT_FOUND: "no NVIDIA driver (libnvidia-ml.so.1 was not found)",
+        nvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded",
+        nvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
+            "the NVIDIA library and kernel module differ in version; a reboot usually fixes that"
+        ),
+        nvml.NVML_ERROR_NO_PERMISSION: "no permission to use the NVIDIA driver",
+    }
+    return advice.get(error.value, f"NVML error {error.value}: {error}")
+
+
+@dataclass
+class _Schedule:
+    probe: Probe
+    variant: int = 0
+    due: float = 0
+    failures: int = 0
+    has_worked: bool = False
+
+
+class Device:
+    def __init__(self, index: int, poll_period: float) -> None:
+        self.handle = nvml.nvmlDeviceGetHandleByIndex(index)
+        try:
+            name = nvml.nvmlDeviceGetName(self.handle)
+        except (UnicodeDecodeError, nvml.NVMLError):  # some WSL drivers garble it
+            name = "unknown model"
+        self.identity = Identity(index, nvml.nvmlDeviceGetUUID(self.handle), name)
+        self.failed = False
+        self._slack = poll_period / 2  # else a probe would miss every other poll by a hair
+        self._schedules = [_Schedule(probe) for probe in probes_for(self.handle, poll_period)]
+        self._values: dict[str, float] = {}
+        self._processes: dict[int, int | None] | None = None
+        self._processes_due = 0.0
+        self._failing_since: float | None = None
+        self._answers = 0
+
+    def poll(self) -> Reading:
+        reading = Reading(self.identity.uuid, time.monotonic_ns())
+        if self.failed:
+            return reading
+        now = reading.at / 1e9
+        self._answers = 0
+        try:
+            for schedule in self._schedules:
+                if schedule.due <= now:
+                    self._read(schedule, reading, now)
+            if self._processes_due <= now:
+                self._read_processes(reading, now)
+        except nvml.NVMLError as error:
+            self.failed, reading.failure = True, explain(error)
+        self._check_handle(reading, now)
+        return reading
+
+    def _read(self, schedule: _Schedule, reading: Reading, now: float) -> None:
+        probe = schedule.probe
+        variant = probe.variants[schedule.variant]
+        schedule.due = now + variant.period - self._slack
+        try:
+            values = variant.read()
+        except nvml.NVMLError as error:
+            _raise_if_fatal(error)
+            if error.value not in _NOTHING_NEW:
+                self._leave_gap(probe.counters, reading, explain(error))
+                _back_off(schedule, error.value, now)
+            return
+        schedule.failures, schedule.has_worked = 0, True
+        self._answers += 1
+        for counter, value in zip(probe.counters, values, strict=False):
+            if value is None:
+                self._leave_gap((counter,), reading, "the driver has no value")
+            elif value != self._values.get(counter):
+                reading.values[counter] = self._values[counter] = value
+
+    def _leave_gap(self, counters: tuple[str, ...], reading: Reading, reason: str) -> None:
+        for counter in counters:
+            if self._values.pop(counter, None) is not None:
+                reading.gaps[counter] = reason
+
+    def _read_processes(self, reading: Reading, now: float) -> None:
+        self._processes_due = now + _PROCESS_PERIOD - self._slack
+        try:
+            processes = process_memory(self.handle)
+        except nvml.NVMLError as error:
+            _raise_if_fatal(error)
+            if error.value in _NOTHING_NEW:
+                return
+            processes = dict.fromkeys(self._processes or ())
+        if processes != self._processes:
+            reading.processes = self._processes = processes
+
+    def _check_handle(self, reading: Reading, now: float) -> None:
+        if self._answers or self.failed:
+            self._failing_since = None
+        elif reading.gaps and self._failing_since is None:
+            self._failing_since = now
+        elif self._failing_since is not None and now - self._failing_since > _PATIENCE:
+            raise DriverError(f"every NVML call for GPU {self.identity.index} fails")
+
+
+def _raise_if_fatal(error: Any) -> None:
+    if error.value in _DRIVER_GONE:
+        raise DriverError(explain(error))
+    if error.value in _GPU_FAILED:
+        raise error
+
+
+def _back_off(schedule: _Schedule, code: int, now: float) -> None:
+    schedule.failures += 1
+    # A call that has worked can answer NOT_SUPPORTED in passing.
+    if code in _UNSUPPORTED and (not schedule.has_worked or schedule.failures > 5):
+        schedule.variant = (schedule.variant + 1) % len(schedule.probe.variants)
+        schedule.failures, schedule.has_worked = 0, False
+        schedule.due = now if schedule.variant else now + _RETRY_UNSUPPORTED
+    else:
+        pause = min(0.05 * 2 ** min(schedule.failures, 10), _LONGEST_BACKOFF)
+        schedule.due = max(schedule.due, now + pause)

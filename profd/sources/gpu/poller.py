@@ -1,0 +1,114 @@
+"""The child process that polls NVML, because a wedged driver blocks its caller for good.
+
+    python -m profd.sources.gpu.poller PERIOD
+
+It writes reports to stdout, and ends when stdin closes.
+"""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+import time
+from typing import Any
+
+import msgspec
+import pynvml as nvml
+
+from profd.sources.gpu.device import Device, DriverError, explain
+from profd.sources.gpu.report import Reading, Report
+
+_HEARTBEAT = 1.0
+_MOST_XIDS_PER_POLL = 16
+
+
+def _send(report: Report) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(report) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def _discover(period: float) -> tuple[list[Device], str | None]:
+    devices, problem = [], None
+    for index in range(nvml.nvmlDeviceGetCount()):
+        try:
+            devices.append(Device(index, period))
+        except nvml.NVMLError as error:
+            problem = f"GPU {index} is left out: {explain(error)}"
+        except UnicodeDecodeError:
+            problem = f"GPU {index} is left out: the driver garbles its UUID"
+    if not devices:
+        raise DriverError(problem or "the NVIDIA driver reports no GPU")
+    return devices, problem
+
+
+def _watch_xids(devices: list[Device]) -> Any:
+    try:
+        events = nvml.nvmlEventSetCreate()
+    except nvml.NVMLError:
+        return None
+    for device in devices:
+        with contextlib.suppress(nvml.NVMLError):
+            nvml.nvmlDeviceRegisterEvents(device.handle, nvml.nvmlEventTypeXidCriticalError, events)
+    return events
+
+
+def _new_xids(events: Any, devices: list[Device]) -> dict[Device, list[int]]:
+    """Events wait in the set, so taking them with no timeout needs no thread."""
+    xids: dict[Device, list[int]] = {}
+    with contextlib.suppress(nvml.NVMLError):  # TIMEOUT: there are no more
+        for _ in range(_MOST_XIDS_PER_POLL if events else 0):
+            event = nvml.nvmlEventSetWait_v2(events, 0)
+            for device in devices:
+                if bytes(device.handle) == bytes(event.device):
+                    xids.setdefault(device, []).append(event.eventData)
+    return xids
+
+
+def _poll(devices: list[Device], events: Any) -> Report:
+    xids, report = _new_xids(events, devices), Report()
+    for device in devices:
+        reading = device.poll()
+        reading.xids = xids.get(device, [])
+        if reading != Reading(reading.uuid, reading.at):
+            report.readings.append(reading)
+    return report
+
+
+def _run(period: float) -> None:
+    devices, problem = _discover(period)
+    events = _watch_xids(devices)
+    _send(Report(gpus=[device.identity for device in devices], problem=problem))
+    due = last_sent = time.monotonic()
+    while True:
+        report, now = Report(), time.monotonic()
+        if now >= due:
+            report = _poll(devices, events)
+            # A slow driver gets as long a rest as it took, so we never hog its lock.
+            due = max(due + period, 2 * time.monotonic() - now)
+        if report.readings or now - last_sent >= _HEARTBEAT:
+            _send(report)
+            last_sent = now
+        if select.select([sys.stdin], [], [], min(max(due - time.monotonic(), 0), _HEARTBEAT))[0]:
+            return
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        try:
+            nvml.nvmlInit()
+            _run(float(sys.argv[1]))
+        except nvml.NVMLError as error:
+            _send(Report(problem=explain(error)))
+        except DriverError as error:
+            _send(Report(problem=str(error)))
+        finally:
+            with contextlib.suppress(nvml.NVMLError):
+                nvml.nvmlShutdown()
+    except BrokenPipeError:
+        os._exit(0)  # the daemon is gone, and a normal exit would flush into the pipe again
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,230 @@
+"""How each GPU counter is read from NVML, in the units of report.UNITS."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import pynvml as nvml
+
+Values = Sequence[float | None]
+Read = Callable[[], Values]
+
+_ALL_LINKS = 0xFFFFFFFF
+_UNAVAILABLE = (2**32 - 1, 2**64 - 1)
+_UNION_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
+_IDLE = 0x1  # among the throttle reasons, though it is none
+_MIB = 2**20
+
+
+class Variant(NamedTuple):
+    read: Read
+    period: float = 0  # at least this many seconds between reads
+
+
+class Probe(NamedTuple):
+    counters: tuple[str, ...]
+    variants: tuple[Variant, ...]  # best first: drivers and cards differ in what they have
+
+
+def _known(raw: float, scale: float = 1) -> float | None:
+    return None if raw in _UNAVAILABLE or not math.isfinite(raw) else raw * scale
+
+
+def _thousandths(raw: int) -> float | None:
+    return None if raw in _UNAVAILABLE else raw / 1000
+
+
+def _fields(handle: Any, *fields: int | tuple[int, int]) -> list[int]:
+    values = []
+    for field in nvml.nvmlDeviceGetFieldValues(handle, fields):
+        if field.nvmlReturn != nvml.NVML_SUCCESS:
+            raise nvml.NVMLError(field.nvmlReturn)
+        values.append(getattr(field.value, _UNION_MEMBERS[field.valueType]))
+    return values
+
+
+class _Energy:
+    """Joules since the driver was loaded. It never falls, even if the driver's own count does."""
+
+    def __init__(self, handle: Any) -> None:
+        self._handle, self._last, self._carried = handle, 0, 0
+
+    def __call__(self) -> Values:
+        millijoules = nvml.nvmlDeviceGetTotalEnergyConsumption(self._handle)
+        if millijoules == 2**64 - 1:
+            return [None]
+        if millijoules < self._last:
+            self._carried += self._last
+        self._last = millijoules
+        return [(self._carried + millijoules) / 1000]
+
+
+class _Rates:
+    """Bytes a second, from two fields that count up. No values until there are two readings."""
+
+    # In this time 32 GB/s, the most of a card that lacks GPM, takes a 32-bit count once round.
+    _WRAP_SECONDS = 0.134
+
+    def __init__(self, read: Callable[[], list[int]], scale: int, wraps: bool = False) -> None:
+        self._read, self._scale, self._wraps = read, scale, wraps
+        self._previous: tuple[float, list[int]] | None = None
+
+    def __call__(self) -> Values:
+        previous, self._previous = self._previous, None
+        counts, now = self._read(), time.monotonic()
+        self._previous = now, counts
+        if not previous:
+            return []
+        seconds = now - previous[0]
+        steps = [count - before for count, before in zip(counts, previous[1], strict=True)]
+        if self._wraps and max(*counts, *previous[1]) < 2**32:
+            if seconds > self._WRAP_SECONDS:
+                return []
+            steps = [step % 2**32 for step in steps]
+        return [] if min(steps) < 0 else [round(step * self._scale / seconds) for step in steps]
+
+
+class _Gpm:
+    """Hopper's performance counters: means between two samples, which must be 100 ms apart."""
+
+    PERIOD = 0.2
+    _METRICS = (
+        *(nvml.NVML_GPM_METRIC_SM_UTIL, nvml.NVML_GPM_METRIC_SM_OCCUPANCY),
+        *(nvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL, nvml.NVML_GPM_METRIC_DRAM_BW_UTIL),
+        *(nvml.NVML_GPM_METRIC_PCIE_RX_PER_SEC, nvml.NVML_GPM_METRIC_PCIE_TX_PER_SEC),
+    )
+
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self._request: Any = None
+        self._samples: list[Any] = []
+        self._sampled_at = 0.0
+        self._values: Values = []
+
+    def activity(self) -> Values:
+        return [None if value is None else round(value, 1) for value in self._read()[:4]]
+
+    def pcie(self) -> Values:
+        values = self._read()[4:]
+        if None in values:
+            raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
+        return [round(value * _MIB) for value in values if value is not None]
+
+    def _prepare(self) -> None:
+        if not nvml.nvmlGpmQueryDeviceSupport(self._handle).isSupportedDevice:
+            raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
+        self._samples = [nvml.nvmlGpmSampleAlloc(), nvml.nvmlGpmSampleAlloc()]
+        self._request = nvml.c_nvmlGpmMetricsGet_t()
+        self._request.version = nvml.NVML_GPM_METRICS_GET_VERSION
+        self._request.numMetrics = len(self._METRICS)
+        self._results = self._request.metrics[: len(self._METRICS)]
+        for result, metric in zip(self._results, self._METRICS, strict=True):
+            result.metricId = metric
+
+    def _read(self) -> Values:
+        if time.monotonic() - self._sampled_at < 0.11:
+            return self._values
+        if not self._request:
+            self._prepare()
+        has_earlier, self._sampled_at, self._values = self._sampled_at > 0, 0.0, []
+        self._samples.reverse()
+        nvml.nvmlGpmSampleGet(self._handle, self._samples[1])
+        if has_earlier:
+            self._request.sample1, self._request.sample2 = self._samples
+            nvml.nvmlGpmMetricsGet(self._request)
+            self._values = [None if r.nvmlReturn else _known(r.value) for r in self._results]
+        self._sampled_at = time.monotonic()
+        return self._values
+
+
+def probes_for(handle: Any, poll_period: float) -> list[Probe]:
+    gpm = _Gpm(handle)
+
+    def probe(counters: str, period: float, *reads: Read) -> Probe:
+        return Probe(tuple(counters.split()), tuple(Variant(read, period) for read in reads))
+
+    def utilization() -> Values:
+        rates = nvml.nvmlDeviceGetUtilizationRates(handle)
+        return [value if value <= 100 else None for value in (rates.gpu, rates.memory)]
+
+    def memory(version: int | None) -> Read:
+        def read() -> Values:
+            info = nvml.nvmlDeviceGetMemoryInfo(handle, version)
+            return [None if size == 2**64 - 1 else size for size in (info.used, info.total)]
+
+        return read
+
+    def plain(call: Callable[..., int], *args: int) -> Read:
+        return lambda: [_known(call(handle, *args))]
+
+    def watts(call: Callable[..., int]) -> Read:
+        return lambda: [_thousandths(call(handle))]
+
+    def throttling(call: Callable[..., int]) -> Read:
+        return lambda: [None if (mask := call(handle)) in _UNAVAILABLE else mask & ~_IDLE]
+
+    def ecc(kind: int) -> Read:
+        return plain(nvml.nvmlDeviceGetTotalEccErrors, kind, nvml.NVML_VOLATILE_ECC)
+
+    def nvlink(received: int, sent: int, scale: int) -> Read:
+        return _Rates(lambda: _fields(handle, (received, _ALL_LINKS), (sent, _ALL_LINKS)), scale)
+
+    def pcie_blocking() -> Values:  # 20 ms a call, under a lock that the workload needs too
+        directions = (nvml.NVML_PCIE_UTIL_RX_BYTES, nvml.NVML_PCIE_UTIL_TX_BYTES)
+        return [_known(nvml.nvmlDeviceGetPcieThroughput(handle, way), 1000) for way in directions]
+
+    pcie_fields = (nvml.NVML_FI_DEV_PCIE_COUNT_RX_BYTES, nvml.NVML_FI_DEV_PCIE_COUNT_TX_BYTES)
+    pcie_counts = Variant(_Rates(lambda: _fields(handle, *pcie_fields), 1, wraps=True))
+    pcie = [Variant(gpm.pcie, gpm.PERIOD), pcie_counts, Variant(pcie_blocking, 5)]
+    if poll_period > 0.12:
+        pcie.remove(pcie_counts)
+
+    return [
+        probe("utilization memory_utilization", 0, utilization),
+        probe("memory_used memory_total", 0, memory(nvml.nvmlMemory_v2), memory(None)),
+        # Read more often than this, power comes back as zeros.
+        probe("power", 0.05, watts(nvml.nvmlDeviceGetPowerUsage)),
+        probe("energy", 0.05, _Energy(handle)),
+        probe("sm_clock", 0.2, plain(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM)),
+        probe(
+            "throttle_reasons",
+            0.2,
+            throttling(nvml.nvmlDeviceGetCurrentClocksEventReasons),
+            throttling(nvml.nvmlDeviceGetCurrentClocksThrottleReasons),
+        ),
+        probe("sm_activity sm_occupancy tensor_activity dram_activity", gpm.PERIOD, gpm.activity),
+        Probe(("pcie_rx", "pcie_tx"), tuple(pcie)),
+        probe(
+            "nvlink_rx nvlink_tx",
+            1,
+            nvlink(
+                nvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX,
+                nvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX,
+                1024,
+            ),
+            nvlink(
+                nvml.NVML_FI_DEV_NVLINK_COUNT_RCV_BYTES, nvml.NVML_FI_DEV_NVLINK_COUNT_XMIT_BYTES, 1
+            ),
+        ),
+        probe(
+            "temperature",
+            1,
+            plain(nvml.nvmlDeviceGetTemperatureV, nvml.NVML_TEMPERATURE_GPU),
+            plain(nvml.nvmlDeviceGetTemperature, nvml.NVML_TEMPERATURE_GPU),
+        ),
+        probe(  # a card with no sensor answers 0
+            "memory_temperature",
+            1,
+            lambda: [_known(_fields(handle, nvml.NVML_FI_DEV_MEMORY_TEMP)[0]) or None],
+        ),
+        probe("memory_clock", 1, plain(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_MEM)),
+        probe("power_limit", 5, watts(nvml.nvmlDeviceGetEnforcedPowerLimit)),
+        probe("ecc_corrected", 10, ecc(nvml.NVML_MEMORY_ERROR_TYPE_CORRECTED)),
+        probe("ecc_uncorrected", 10, ecc(nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)),
+    ]
+
+
+def process_memory(handle: Any) -> dict[int, int | None]:
+    processes = nvml.nvmlDeviceGetComputeRunningProcesses_v3(handle)
+    return {process.pid: process.usedGpuMemory for process in processes if 0 < process.pid < 2**22}

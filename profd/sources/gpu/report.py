@@ -1,0 +1,65 @@
+"""What the poller tells the daemon: one line of JSON for each poll."""
+
+import msgspec
+
+UNITS = {
+    "utilization": "%",
+    "memory_utilization": "%",
+    "memory_used": "bytes",
+    "memory_total": "bytes",
+    "power": "W",
+    "power_limit": "W",
+    "energy": "J",
+    "temperature": "C",
+    "memory_temperature": "C",
+    "sm_clock": "MHz",
+    "memory_clock": "MHz",
+    "throttle_reasons": "mask",
+    "pcie_rx": "bytes/s",
+    "pcie_tx": "bytes/s",
+    "nvlink_rx": "bytes/s",
+    "nvlink_tx": "bytes/s",
+    "ecc_corrected": "errors",
+    "ecc_uncorrected": "errors",
+    "sm_activity": "%",
+    "sm_occupancy": "%",
+    "tensor_activity": "%",
+    "dram_activity": "%",
+}
+
+THROTTLE_REASONS = {
+    0x2: "application clocks",
+    0x4: "power cap",
+    0x8: "hardware slowdown",
+    0x10: "sync boost",
+    0x20: "software thermal slowdown",
+    0x40: "hardware thermal slowdown",
+    0x80: "power brake",
+    0x100: "display clocks",
+    0x200: "board limit",
+    0x400: "reliability",
+}
+
+
+class Identity(msgspec.Struct):
+    index: int
+    uuid: str
+    name: str
+
+
+class Reading(msgspec.Struct, omit_defaults=True):
+    """Of one GPU. What has not changed is left out."""
+
+    uuid: str
+    at: int
+    values: dict[str, float] = {}
+    gaps: dict[str, str] = {}  # counter -> why it has no value
+    processes: dict[int, int | None] | None = None  # pid -> bytes, if known
+    xids: list[int] = []
+    failure: str | None = None  # the GPU is polled no more
+
+
+class Report(msgspec.Struct, omit_defaults=True):
+    gpus: list[Identity] | None = None  # only in the first
+    readings: list[Reading] = []
+    problem: str | None = None

@@ -1,0 +1,1 @@
+"""The file format: writing, repair, retention, and the one reader."""

@@ -1,0 +1,234 @@
+"""Batches to the lines of one Chrome trace."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from profd.colors import default_color
+from profd.events import Batch, Ending, Kind, Label, Process, Track, json_members
+from profd.trace import columns
+from profd.trace.arrows import Arrows, Place
+from profd.trace.format import Presence, Summary
+
+TASK_CATEGORY = "range"
+_ENDINGS = [b"", b',"continues":true', b',"unfinished":true']
+_SCOPES = {Track.PROCESS.value: b"p", Track.GLOBAL.value: b"g"}
+# chrome://tracing takes colours only by these names. Perfetto picks its own.
+_VIEWER_COLORS = {
+    "terrible": 0xB40000,
+    "good": 0x007D00,
+    "vsync_highlight_color": 0x0000FF,
+    "bad": 0xB47D00,
+    "yellow": 0xFFFF00,
+    "olive": 0x646400,
+    "rail_animation": 0xF44A3F,
+    "rail_response": 0x4387FD,
+    "thread_state_iowait": 0xFF8C00,
+    "detailed_memory_dump": 0xB400B4,
+    "background_memory_dump": 0x00B4B4,
+    "generic_work": 0x7D7D7D,
+    "black": 0x000000,
+    "white": 0xFFFFFF,
+}
+
+
+class _Texts(NamedTuple):
+    """The members that a label gives a line, each with a comma before it."""
+
+    head: bytes
+    args: bytes
+    task_head: bytes  # Perfetto nests a task's ranges only if they have one cat,
+    task_args: bytes  # so theirs moves into args
+
+
+def _viewer_color(color: int) -> str:
+    def distance(name: str) -> int:
+        pairs = zip(_VIEWER_COLORS[name].to_bytes(3, "big"), color.to_bytes(3, "big"), strict=True)
+        return sum((a - b) ** 2 for a, b in pairs)
+
+    return min(_VIEWER_COLORS, key=distance)
+
+
+@lru_cache(maxsize=4096)
+def _texts(label: Label) -> _Texts:
+    head = {"name": label.name, "cat": label.category}
+    color = label.color
+    if color is None:
+        color = default_color(label.op or label.name)
+    else:
+        head["cname"] = _viewer_color(color)
+    args = {"color": f"#{color:06X}", "domain": label.domain, "op": label.op}
+    args = {key: value for key, value in args.items() if value}
+    task_args = args if label.category == TASK_CATEGORY else args | {"category": label.category}
+    return _Texts(*map(json_members, (head, args, head | {"cat": TASK_CATEGORY}, task_args)))
+
+
+def metadata_line(name: str, pid: int, args: dict[str, object], **more: int) -> bytes:
+    return msgspec.json.encode({"ph": "M", "name": name, "pid": pid, **more, "args": args}) + b",\n"
+
+
+def process_lines(process: Process) -> bytes:
+    title = process.name if process.rank is None else f"{process.name} rank {process.rank}"
+    facts = {key: getattr(process, key) for key in ("host", "command", "job", "rank", "uuid")}
+    known = {key: value for key, value in facts.items() if value not in (None, "")}
+    lines = metadata_line("process_name", process.pid, {"name": title, **known})
+    if process.job:
+        lines += metadata_line("process_labels", process.pid, {"labels": f"job {process.job}"})
+    return lines
+
+
+class Encoder:
+    """Remembers what its file has already been told: processes, threads and flows."""
+
+    def __init__(self, base: int) -> None:
+        self.base = base
+        self.arrows = Arrows()
+        self._processes: dict[int, Process] = {}
+        self._threads: dict[tuple[int, int], str] = {}
+
+    def forget_names(self) -> None:
+        """For when a chunk failed to reach the file."""
+        self._processes.clear()
+        self._threads.clear()
+
+    def encode(self, batch: Batch, summary: Summary) -> list[bytes]:
+        """The batch's text, in parts. Adds to `summary`."""
+        rows = batch.rows
+        is_range = rows["kind"] == Kind.RANGE
+        on_thread = is_range & (rows["track"] == Track.THREAD)
+        starts = self._visible_starts(batch)
+        parts = [self._introductions(batch, summary)]
+        if on_thread.all():
+            parts.append(self._ranges(batch, starts, Track.THREAD))
+        else:
+            for track in (Track.THREAD, Track.TASK, Track.OWN):
+                if (chosen := is_range & (rows["track"] == track)).any():
+                    parts.append(self._ranges(batch[chosen], starts[chosen], track))
+            parts.append(self._instants(batch[~is_range]))
+        whole = int(np.count_nonzero(is_range & (rows["ending"] != Ending.CONTINUES)))
+        span = int(starts.min()) - self.base, int(batch.ends().max()) - self.base
+        summary.note(batch.process.pid, Presence(*span, whole, dict(batch.lost)))
+        return parts
+
+    def _visible_starts(self, batch: Batch) -> NDArray[np.int64]:
+        """A piece begins 1 ns after the one around it, so that no order of lines inverts them."""
+        start, end = batch.rows["start"], batch.ends()
+        cut = max(batch.cut, self.base)
+        edge = batch.rows["depth"].astype(np.int64) + cut
+        return np.where((end > cut) & (start < edge), np.minimum(edge, end), start).clip(self.base)
+
+    def _introductions(self, batch: Batch, summary: Summary) -> bytes:
+        lines, pid = [], batch.process.pid
+        if self._processes.get(pid) != batch.process:
+            summary.processes[pid] = self._processes[pid] = batch.process
+            lines.append(process_lines(batch.process))
+        for tid, name in batch.threads.items():
+            if self._threads.get((pid, tid)) != name:
+                self._threads[pid, tid] = name
+                lines.append(metadata_line("thread_name", pid, {"name": name}, tid=tid))
+        return b"".join(lines)
+
+    def _ranges(self, batch: Batch, starts: NDArray[np.int64], track: Track) -> bytes:
+        rows, count = batch.rows, len(batch)
+        texts = [_texts(label) for label in batch.labels]
+        in_task = track == Track.TASK
+        names = [text.task_head if in_task else text.head for text in texts]
+        phase = b"X" if track == Track.THREAD else b"b"
+        heads = columns.look_up([b'{"ph":"%b"%b,' % (phase, name) for name in names], rows["label"])
+        args = [text.task_args if in_task else text.args for text in texts]
+        thread = (
+            b'"pid":%d,"tid":' % batch.process.pid,
+            *columns.integers(rows["tid"].astype(np.int64)),
+        )
+        numbers = columns.side_by_side(
+            count,
+            *thread,
+            *(b',"ts":', *columns.microseconds(starts - self.base)),
+            *(b',"dur":', *columns.microseconds(rows["end"] - starts)),
+            *(b',"args":{"id":', *columns.integers(rows["id"])),
+        )
+        tails = self._tails(batch, starts, args)
+        if track == Track.THREAD:
+            self._bind_flows(batch, starts, heads, None)
+            return columns.interleave(heads, numbers, tails)
+
+        track_ids = rows["task"].astype(np.int64) * 2 if in_task else rows["id"] * 2 + 1
+        tracks = [b'"id2":{"local":"0x%x"},' % number for number in track_ids.tolist()]
+        self._bind_flows(batch, starts, heads, tracks)
+        end_heads = columns.look_up([b'{"ph":"e"%b,' % name for name in names], rows["label"])
+        end_times = columns.microseconds(rows["end"] - self.base)
+        ends = columns.side_by_side(count, *thread, b',"ts":', *end_times, b"},\n")
+        return columns.interleave(heads, tracks, numbers, tails, end_heads, tracks, ends)
+
+    def _tails(self, batch: Batch, starts: NDArray[np.int64], args: list[bytes]) -> list[bytes]:
+        rows = batch.rows
+        tails = columns.look_up([members + b"}},\n" for members in args], rows["label"])
+        earlier = starts - rows["start"]
+        special = np.flatnonzero(earlier | rows["ending"] | rows["details"])
+        fields = (rows[name][special].tolist() for name in ("label", "details", "ending"))
+        for row, before, label, details, ending in zip(
+            special.tolist(), earlier[special].tolist(), *fields, strict=True
+        ):
+            piece = b',"earlier":' + columns.one_microseconds(before) if before else b""
+            own = batch.details[details].args
+            tails[row] = b"%b%b%b%b}},\n" % (piece, _ENDINGS[ending], args[label], own)
+        return tails
+
+    def _bind_flows(
+        self,
+        batch: Batch,
+        starts: NDArray[np.int64],
+        heads: list[bytes],
+        tracks: list[bytes] | None,
+    ) -> None:
+        has_flows = np.array([bool(each.flow_out or each.flow_in) for each in batch.details])
+        if not has_flows.any():
+            return
+        rows = batch.rows
+        chosen = has_flows[rows["details"]] & (rows["ending"] != Ending.CONTINUES)
+        for index in np.flatnonzero(chosen).tolist():
+            row = rows[index]
+            details, track = batch.details[row["details"]], b""
+            if tracks:
+                in_task = row["track"] == Track.TASK
+                category = TASK_CATEGORY if in_task else batch.labels[row["label"]].category
+                track = b'"cat":%b,%b' % (msgspec.json.encode(category), tracks[index])
+            span = int(starts[index]) - self.base, int(row["end"]) - self.base
+            place = Place(*span, batch.process.pid, int(row["tid"]), track)
+            heads[index] += self.arrows.bind(
+                place, batch.process.job, details.flow_out, details.flow_in
+            )
+
+    def _instants(self, batch: Batch) -> bytes:
+        rows, pid, lines = batch.rows, batch.process.pid, []
+        values = rows["end"].astype(np.int64).view(np.float64).tolist()
+        fields = (
+            rows[x].tolist() for x in ("kind", "label", "details", "start", "tid", "track", "id")
+        )
+        for value, kind, index, details, at, tid, track, number in zip(
+            values, *fields, strict=True
+        ):
+            label = batch.labels[index]
+            where = b'"pid":%d,"ts":%b' % (pid, columns.one_microseconds(at - self.base))
+            if kind == Kind.COUNTER:
+                head, series = _counter_texts(label)
+                text = b"%d" % value if value.is_integer() and abs(value) < 2**53 else b"%a" % value
+                lines.append(b'{"ph":"C"%b,%b,"args":{%b:%b}},\n' % (head, where, series, text))
+                continue
+            texts, own = _texts(label), batch.details[details].args
+            args = b'"id":%d%b%b' % (number, texts.args, own) if number else own[1:]
+            lines.append(
+                b'{"ph":"i"%b,"s":"%b","tid":%d,%b,"args":{%b}},\n'
+                % (texts.head, _SCOPES.get(track, b"t"), tid or pid, where, args)
+            )
+        return b"".join(lines)
+
+
+@lru_cache(maxsize=4096)
+def _counter_texts(label: Label) -> tuple[bytes, bytes]:
+    """A counter's args are its series, so its domain has to be part of its name."""
+    name = f"{label.domain}.{label.name}" if label.domain else label.name
+    return json_members({"name": name, "cat": label.category}), msgspec.json.encode(label.unit)

@@ -1,0 +1,123 @@
+"""Where traces lie, what they are called, and which to delete.
+
+output_dir/HOST-DAEMON/OWNER/FILE_NAME-HOST-START-END-ID.json.gz
+"""
+
+import fcntl
+import itertools
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from datetime import datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from profd.trace.writer import TraceWriter
+
+PARTIAL = ".partial"
+_TIME = r"\d{8}T\d{6}\.\d{3}Z"
+_FINISHED = re.compile(rf".+-{_TIME}-{_TIME}-[0-9a-f]{{4}}\.json(\.gz)?")
+
+
+def host_name() -> str:
+    return re.sub(r"[^\w.-]", "_", os.uname().nodename, flags=re.ASCII) or "host"
+
+
+def private_stem() -> str:
+    """Starts the names of the folders of the daemons that `profctl run` makes on this host."""
+    return f"{host_name()}-run"
+
+
+def private_folders(output_dir: Path) -> list[Path]:
+    pattern = re.compile(re.escape(private_stem()) + r"(-\d+)?")
+    return [path for path in output_dir.glob("*") if pattern.fullmatch(path.name)]
+
+
+def claim(output_dir: Path, stem: str) -> Path:
+    """The first folder with this stem that no running daemon has. It is ours until we exit."""
+    for number in itertools.count():
+        folder = output_dir / (f"{stem}-{number}" if number else stem)
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o600)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(lock)
+            continue
+        except OSError:
+            pass  # some network file systems have no locks
+        break
+    return folder
+
+
+def _stamp(wall_ns: int) -> str:
+    seconds, milliseconds = divmod(wall_ns // 10**6, 1000)
+    return time.strftime("%Y%m%dT%H%M%S", time.gmtime(seconds)) + f".{milliseconds:03d}Z"
+
+
+def _unstamp(stamp: str) -> float:
+    return datetime.strptime(stamp, "%Y%m%dT%H%M%S.%f%z").timestamp()
+
+
+def partial_name(file_name: str, header_id: str) -> str:
+    return f"{file_name}-{host_name()}-{header_id}{PARTIAL}"
+
+
+def final_path(writer: TraceWriter) -> Path:
+    stem = writer.path.name.removesuffix(PARTIAL).rpartition("-")[0]
+    first, last = (writer.header.base + at for at in writer.summary.span())
+    suffix = ".json.gz" if writer.compress else ".json"
+    name = f"{stem}-{_stamp(first)}-{_stamp(last + 999_999)}-{writer.header.profd.id[:4]}{suffix}"
+    return writer.path.with_name(name)
+
+
+class StoredTrace(NamedTuple):
+    modified: float
+    size: int
+    path: Path
+
+    @property
+    def owner(self) -> str:
+        return self.path.parent.name
+
+
+def span_of(path: str | Path) -> tuple[float, float]:
+    """From a finished trace's name, in seconds of wall time."""
+    first, last = re.findall(_TIME, str(path))[-2:]
+    return _unstamp(first), _unstamp(last)
+
+
+def stored_traces(daemon_folders: Iterable[Path]) -> list[StoredTrace]:
+    """The finished traces, oldest first."""
+    traces = []
+    for path in itertools.chain.from_iterable(each.glob("*/*") for each in daemon_folders):
+        if _FINISHED.fullmatch(path.name):
+            try:
+                status = path.lstat()
+            except OSError:
+                continue
+            traces.append(StoredTrace(status.st_mtime, status.st_size, path))
+    return sorted(traces)
+
+
+def expired(
+    traces: list[StoredTrace], max_total_size: int, max_age: float, keep: Collection[Path]
+) -> list[StoredTrace]:
+    """Those past the age, then the oldest of whichever owner has the most, until the rest fit."""
+    oldest_kept = time.time() - max_age
+    doomed = [trace for trace in traces if trace.modified < oldest_kept]
+    sizes: defaultdict[str, int] = defaultdict(int)
+    candidates: defaultdict[str, list[StoredTrace]] = defaultdict(list)
+    for trace in reversed(traces[len(doomed) :]):
+        sizes[trace.owner] += trace.size
+        if trace.path not in keep:
+            candidates[trace.owner].append(trace)
+    while sizes and sum(sizes.values()) > max_total_size:
+        owner = max(sizes, key=sizes.__getitem__)
+        if not candidates[owner]:
+            break  # its newest file may not cost another owner their history
+        doomed.append(candidates[owner].pop())
+        sizes[owner] -= doomed[-1].size
+    return doomed

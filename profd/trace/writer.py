@@ -1,0 +1,95 @@
+"""A trace file that grows by whole chunks, and the repair of one whose writer was killed."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+from profd.errors import Error
+from profd.trace import format
+from profd.trace.format import Header, Summary
+
+
+class TraceWriter:
+    """After each append the file is a complete trace: the next one overwrites its last lines."""
+
+    def __init__(self, path: Path, header: Header, compress: bool, mode: int = 0o600) -> None:
+        self.path, self.header, self.compress = path, header, compress
+        self.summary = Summary()
+        self.text_size = 0
+        self._committed = 0
+        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, mode)
+
+    @classmethod
+    def resume(cls, path: Path) -> "TraceWriter | None":
+        """Carry on after the last whole chunk. None if there is not one."""
+        with path.open("rb") as file:
+            try:
+                header = format.read_header(file, path)
+            except Error:
+                return None
+            summary, committed = Summary(), 0
+            for committed, _, chunk in format.chunks(file):  # noqa: B007
+                summary.add(chunk)
+            if not committed:
+                return None
+            writer = cls(path, header, format.is_compressed(file))
+        writer.summary, writer._committed = summary, committed
+        return writer
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._committed
+
+    def append(self, parts: list[bytes], summary: Summary) -> None:
+        """The commit point. On OSError the file is as it was."""
+        header = b"" if self._committed else self.header.line()
+        text = b"".join([header, *parts, summary.commit_line()])
+        chunk = format.pack(text, self.compress)
+        ending = format.pack(Summary().end_lines(), self.compress)
+        try:
+            self._write_end(chunk + ending)
+        except OSError:
+            with contextlib.suppress(OSError):
+                self._write_end(ending if self._committed else b"")
+            raise
+        self._committed += len(chunk)
+        self.text_size += len(text)
+        self.summary.add(summary)
+
+    def finish(self, final: Path) -> None:
+        try:
+            self._write_end(format.pack(self.summary.end_lines(), self.compress))
+        except OSError:  # the disk is full, but the short ending had room before
+            self._write_end(format.pack(Summary().end_lines(), self.compress))
+        try:
+            self.path.rename(final)
+        except FileNotFoundError:
+            self._restore()
+            self.path.rename(final)
+        self.close()
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+    def discard(self) -> None:
+        with contextlib.suppress(OSError):
+            self.path.unlink()
+        self.close()
+
+    def _write_end(self, data: bytes) -> None:
+        offset, rest = self._committed, memoryview(data)
+        while rest:
+            written = os.pwrite(self._descriptor, rest, offset)
+            offset, rest = offset + written, rest[written:]
+        os.ftruncate(self._descriptor, offset)
+
+    def _restore(self) -> None:
+        """Someone deleted the file, but the descriptor still reads it."""
+        mode = os.fstat(self._descriptor).st_mode & 0o777
+        os.lseek(self._descriptor, 0, os.SEEK_SET)
+        with (
+            open(self._descriptor, "rb", closefd=False) as deleted,
+            open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as copy,
+        ):
+            shutil.copyfileobj(deleted, copy)

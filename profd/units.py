@@ -1,0 +1,63 @@
+"""Durations and sizes, to and from the way people write them."""
+
+import re
+from collections.abc import Mapping
+
+_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 1e-3}
+_SECONDS_SPELT_OUT = {
+    **dict.fromkeys(["day", "days"], 86400),
+    **dict.fromkeys(["hr", "hour", "hours"], 3600),
+    **dict.fromkeys(["min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["sec", "secs", "second", "seconds"], 1),
+}
+_BYTES = {"TB": 10**12, "GB": 10**9, "MB": 10**6, "kB": 10**3, "B": 1}
+_BINARY_BYTES = {"TiB": 2**40, "GiB": 2**30, "MiB": 2**20, "KiB": 2**10}
+_SHORT_BYTES = {"T": 10**12, "G": 10**9, "M": 10**6, "k": 10**3}
+_QUANTITY = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]*)?|\.[0-9]+)\s*([a-zA-Z]*)\s*")
+
+
+def _parse(value: object, units: Mapping[str, float], expected: str) -> float:
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < 1e20:
+        return value
+    factors = {"": 1.0} | {unit.lower(): factor for unit, factor in units.items()}
+    match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
+    if not match or match[2].lower() not in factors:
+        raise ValueError(f"expected {expected}")
+    return float(match[1]) * factors[match[2].lower()]
+
+
+def parse_duration(value: object) -> float:
+    """Seconds."""
+    seconds = _parse(value, _SECONDS | _SECONDS_SPELT_OUT, "a duration such as 500ms, 10s or 7d")
+    return round(float(seconds), 9)
+
+
+def parse_size(value: object) -> int:
+    """Bytes."""
+    units = _BYTES | _BINARY_BYTES | _SHORT_BYTES
+    return round(_parse(value, units, "a size such as 128MB or 1GiB"))
+
+
+def format_duration(seconds: float) -> str:
+    """Text that parses back to the same value."""
+    for unit, factor in _SECONDS.items():
+        if seconds >= 2 * factor and seconds % factor == 0:
+            return f"{seconds // factor:.0f}{unit}"
+    number, unit = (seconds * 1000, "ms") if 0 < seconds < 1 else (seconds, "s")
+    return f"{number:.6f}".rstrip("0").rstrip(".") + unit
+
+
+def format_size(size: int) -> str:
+    """Text that parses back to the same value."""
+    units = sorted((_BYTES | _BINARY_BYTES).items(), key=lambda unit: -unit[1])
+    return next(f"{size // f}{unit}" for unit, f in units if size % f == 0 and max(size, 1) >= f)
+
+
+def about_duration(seconds: float) -> str:
+    unit, factor = next(((u, f) for u, f in _SECONDS.items() if seconds >= f), ("ms", 1e-3))
+    return f"{seconds / factor:.1f} {'min' if unit == 'm' else unit}"
+
+
+def about_size(size: float) -> str:
+    unit, factor = next(((u, f) for u, f in _BYTES.items() if size >= f), ("B", 1))
+    return f"{size / factor:.{int(factor > 1)}f} {unit}"
