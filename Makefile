@@ -30,7 +30,7 @@ lint: $(VENV)/.dev  ## Run ruff, mypy and import-linter
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev  ## Measure profd beside its peers; ONLY=ranges picks one part
-	$(BIN)/python benchmarks/run.py $(ONLY)
+	$(BIN)/python -m benchmarks.run $(ONLY)
 
 clean:  ## Remove what make made
 	rm -rf $(VENV) demo.json.gz

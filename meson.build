@@ -10,6 +10,12 @@ if host_machine.system() != 'linux'
   error('profd runs on Linux only')
 endif
 
+# Inlining across files takes a tenth off a range.
+if meson.get_compiler('c').links('int main(void) { return 0; }', args: '-flto', name: '-flto')
+  add_project_arguments('-flto', language: 'c')
+  add_project_link_arguments('-flto', language: 'c')
+endif
+
 python = import('python').find_installation(pure: false)
 client_dir = python.get_install_dir() / 'profd' / 'client'
 
@@ -41,6 +47,7 @@ python.extension_module(
   '_native',
   files(
     'profd/client/native/arguments.c',
+    'profd/client/native/binding.c',
     'profd/client/native/json.c',
     'profd/client/native/lanes.c',
     'profd/client/native/module.c',

@@ -17,6 +17,11 @@
 /* Casts a function of any calling convention for a PyMethodDef. */
 #define METHOD(function) ((PyCFunction)(void (*)(void))(function))
 
+#define TYPE_HEAD .ob_base = {.ob_base = PyObject_HEAD_INIT(NULL)}
+
+/* binding.c: `name` is a METH_FASTCALL method of `type`. */
+int bind_cheaply(PyTypeObject *type, const char *name);
+
 /* module.c */
 extern PyObject *describe_value, *decorate, *color_names;
 /* Clears the pending error and returns 0, or returns -1 if it must reach the program. */

@@ -93,7 +93,7 @@ static void leave(Range *self, PyObject *const *args, Py_ssize_t count) {
     for (self->count--; entry < self->entries + self->count; entry++) entry[0] = entry[1];
 }
 
-static PyObject *range_enter(Range *self, PyObject *Py_UNUSED(none)) {
+static PyObject *range_enter(Range *self, PyObject *const *Py_UNUSED(args), Py_ssize_t Py_UNUSED(count)) {
     enter(self);
     return Py_NewRef(self);
 }
@@ -103,7 +103,7 @@ static PyObject *range_exit(Range *self, PyObject *const *args, Py_ssize_t count
     Py_RETURN_NONE;
 }
 
-static PyObject *range_aenter(Range *self, PyObject *Py_UNUSED(none)) {
+static PyObject *range_aenter(Range *self, PyObject *const *Py_UNUSED(args), Py_ssize_t Py_UNUSED(count)) {
     enter(self);
     return ready((PyObject *)self);
 }
@@ -188,10 +188,12 @@ static PyObject *range_new(PyTypeObject *type, PyObject *args, PyObject *keyword
     return PyVectorcall_Call((PyObject *)type, args, keywords);
 }
 
+enum { CONTEXT_METHODS = 4 }; /* they come first */
+
 static PyMethodDef range_methods[] = {
-    {"__enter__", METHOD(range_enter), METH_NOARGS, NULL},
+    {"__enter__", METHOD(range_enter), METH_FASTCALL, NULL},
     {"__exit__", METHOD(range_exit), METH_FASTCALL, NULL},
-    {"__aenter__", METHOD(range_aenter), METH_NOARGS, NULL},
+    {"__aenter__", METHOD(range_aenter), METH_FASTCALL, NULL},
     {"__aexit__", METHOD(range_aexit), METH_FASTCALL, NULL},
     {"__reduce__", METHOD(range_reduce), METH_NOARGS, NULL},
     {"__setstate__", METHOD(range_setstate), METH_O, NULL},
@@ -202,7 +204,8 @@ static PyMethodDef range_methods[] = {
 };
 
 PyTypeObject RangeType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "profd.range",
+    TYPE_HEAD,
+    .tp_name = "profd.range",
     .tp_doc = "range(name=None, *, domain=None, category=None, color=None, args=None, "
               "flow_out=None, flow_in=None, traceback=False, gpu=False)\n--\n\n"
               "Record a span of time: use it in `with` or `async with`, or as a decorator.",
@@ -216,5 +219,8 @@ PyTypeObject RangeType = {
 
 int range_init(void) {
     error_key = PyUnicode_InternFromString("error");
-    return error_key ? PyType_Ready(&RangeType) : -1;
+    if (!error_key || PyType_Ready(&RangeType) < 0) return -1;
+    for (int i = 0; i < CONTEXT_METHODS; i++)
+        if (bind_cheaply(&RangeType, range_methods[i].ml_name) < 0) return -1;
+    return 0;
 }

@@ -24,7 +24,8 @@ static void ready_dealloc(Ready *self) {
 }
 
 static PyTypeObject ReadyType = {
-    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "profd.client._native.Ready",
+    TYPE_HEAD,
+    .tp_name = "profd.client._native.Ready",
     .tp_basicsize = sizeof(Ready),
     .tp_dealloc = (destructor)ready_dealloc,
     .tp_as_async = &(PyAsyncMethods){.am_await = PyObject_SelfIter, .am_send = ready_send},

@@ -1,0 +1,26 @@
+"""Measures profd beside its peers: python -m benchmarks.run [PART...]"""
+
+import os
+import platform
+import sys
+from contextlib import closing
+
+from benchmarks import idle, ranges, throughput
+from tests.support.host import Host
+
+PARTS = {"ranges": ranges.measure, "throughput": throughput.measure, "idle": idle.measure}
+
+
+def main():
+    names = sys.argv[1:] or list(PARTS)
+    if unknown := set(names) - set(PARTS):
+        sys.exit(f"unknown part {unknown.pop()!r}; the parts are {', '.join(PARTS)}")
+    print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    for name in names:
+        print(f"\n{name}")
+        with closing(Host()) as host:
+            PARTS[name](host)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import nvml  # noqa: E402
+from tests.support.host import Host  # noqa: E402
+from tests.support.traces import Trace  # noqa: E402
+
+
+@pytest.fixture
+def host():
+    host = Host()
+    yield host
+    host.close()
+
+
+@pytest.fixture
+def daemon(host):
+    return host.daemon()
+
+
+@pytest.fixture
+def record(host, daemon):
+    """Runs a program to its end, and returns its trace."""
+
+    def run(source, code=0, **options):
+        host.python(source, **options).finish(code)
+        return Trace(*daemon.dump())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def standin(tmp_path_factory):
+    return nvml.build(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def driver(host, standin):
+    return nvml.Driver(standin, host.root / "nvml.script")

@@ -1,0 +1,178 @@
+"""A private place in which real daemons, programs and profctl run as processes."""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+from profd import control, identity, protocol
+from profd.errors import Error
+
+BIN = Path(sys.executable).parent
+TIMEOUT = 60
+
+# A program calls wait() to stand still until the test lets it go on.
+PRELUDE = """\
+import asyncio, os, signal, sys, threading, time
+import profd
+def wait(word="waiting"):
+    print(word, flush=True)
+    sys.stdin.readline()
+"""
+
+
+def until(condition, what="the condition", timeout=TIMEOUT):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+class Program(subprocess.Popen):
+    def reached(self):
+        """Wait until it stands still, and return what it said."""
+        line = self.stdout.readline()
+        assert line, f"the program ended: {self.stderr.read()}"
+        return line.strip()
+
+    def go_on(self):
+        self.stdin.write("\n")
+        self.stdin.flush()
+
+    def advance(self):
+        self.go_on()
+        return self.reached()
+
+    def finish(self, code=0):
+        """It must end with this code, and profd must not have made it print."""
+        output, errors = self.communicate(timeout=TIMEOUT)
+        assert (self.returncode, errors) == (code, "")
+        return output
+
+
+class Daemon:
+    def __init__(self, host, process, socket, log):
+        self.host, self.process, self.socket, self._log = host, process, socket, log
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def ask(self, request):
+        with control.Daemon(self.socket) as daemon:
+            return daemon.ask(request, TIMEOUT)
+
+    def is_up(self):
+        assert self.process.poll() is None, self.log
+        with contextlib.suppress(Error):
+            return self.status()["pid"] == self.process.pid
+
+    def status(self):
+        return self.ask(protocol.Status())
+
+    def open_ranges(self):
+        return [each["name"] for client in self.status()["clients"] for each in client["open_ranges"]]
+
+    def dump(self):
+        return [Path(path) for path in self.ask(protocol.Dump())["paths"]]
+
+    def configure(self, **settings):
+        return self.ask(protocol.Configure(settings=settings))
+
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(TIMEOUT) == 0, self.log
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Host:
+    def __init__(self):
+        # Not pytest's folder: its path is too long for a socket, and closed to other users.
+        self.root = Path(tempfile.mkdtemp(prefix="profd-test-", dir="/tmp"))
+        self.root.chmod(0o755)
+        self.socket = self.root / "profd.sock"
+        self.output_dir = self.root / "traces"
+        (self.root / "empty.toml").touch()
+        foreign = ("PROFD_", "XDG_", "KUBERNETES_", *identity.RANK_VARIABLES, *identity.JOB_VARIABLES)
+        self.environment = {k: v for k, v in os.environ.items() if not k.startswith(foreign)} | {
+            "HOME": str(self.root),
+            "PROFD_SOCKET": str(self.socket),
+            "PROFD_OUTPUT_DIR": str(self.output_dir),
+            "PROFD_GPU_PERIOD": "0",
+        }
+        self._processes, self._daemons = [], []
+
+    def close(self):
+        for process in self._processes:
+            if process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            with contextlib.suppress(BrokenPipeError), process:
+                pass
+        logs = [daemon.log for daemon in self._daemons]
+        shutil.rmtree(self.root, ignore_errors=True)
+        for log in logs:
+            assert "Traceback" not in log and "Warning" not in log, log
+
+    def spawn(self, *command, env=None, **options):
+        """A value of None in `env` removes that variable."""
+        merged = self.environment | (env or {})
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        process = Program(
+            [str(word) for word in command],
+            env={name: str(value) for name, value in merged.items() if value is not None},
+            start_new_session=True,
+            **{"text": True, "cwd": self.root, **pipes, **options},
+        )
+        self._processes.append(process)
+        return process
+
+    def run(self, *command, code=0, **options):
+        process = self.spawn(*command, **options)
+        output, errors = process.communicate(timeout=3 * TIMEOUT)
+        assert process.returncode == code, errors
+        return subprocess.CompletedProcess(command, code, output, errors)
+
+    def profctl(self, *words, **options):
+        return self.run(BIN / "profctl", *words, **options)
+
+    def script(self, source):
+        path = self.root / f"program{len(list(self.root.glob('program*.py')))}.py"
+        path.write_text(PRELUDE + textwrap.dedent(source))
+        return path
+
+    def python(self, source, **options):
+        return self.spawn(sys.executable, self.script(source), **options)
+
+    def daemon(self, *flags, wrapper=(), options=None, env=None, **settings):
+        log = self.root / f"daemon{len(self._daemons)}.log"
+        words = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+        command = (BIN / "profd", *flags, *words)
+        if "config" not in settings:  # never the machine's own
+            command += ("--config", self.root / "empty.toml")
+        with log.open("w") as errors:
+            process = self.spawn(*wrapper, *command, env=env, stderr=errors, **(options or {}))
+        daemon = Daemon(self, process, Path(settings.get("socket", self.socket)), log)
+        self._daemons.append(daemon)
+        until(daemon.is_up, "the daemon to start")
+        return daemon
+
+    def files(self):
+        """The finished traces, by name."""
+        paths = (p for p in self.output_dir.rglob("*") if p.name.endswith((".json", ".json.gz")))
+        return sorted(paths, key=lambda path: path.name)
+
+    def export(self, *words):
+        path = self.root / f"export{len(list(self.root.glob('export*')))}.json.gz"
+        self.profctl("export", *words, "-o", path)
+        return path

@@ -1,0 +1,34 @@
+"""Builds and scripts the stand-in NVIDIA driver."""
+
+import subprocess
+from importlib.metadata import files
+from pathlib import Path
+
+SOURCE = Path(__file__).parent.parent / "nvml" / "standin.c"
+ALL = -1
+
+
+def build(folder, *flags):
+    header = next(file for file in files("nvidia-nvml-dev") if file.name == "nvml.h").locate()
+    folder.mkdir(exist_ok=True)
+    subprocess.run(
+        [
+            *("cc", "-shared", "-fPIC", "-O1", "-Wall", "-Wextra", "-Werror", *flags),
+            *("-isystem", Path(header).parent, SOURCE, "-o", folder / "libnvidia-ml.so.1"),
+        ],
+        check=True,
+    )
+    return folder
+
+
+class Driver:
+    def __init__(self, library_folder, script):
+        self.script = script
+        self.environment = {"LD_LIBRARY_PATH": str(library_folder), "NVML_STANDIN": str(script)}
+        self.play()
+
+    def play(self, *rules):
+        """Replace the script. Each rule is (key, gpu, value): see standin.c."""
+        draft = self.script.with_suffix(".new")
+        draft.write_text("".join(f"{key} {gpu} {value}\n" for key, gpu, value in rules))
+        draft.replace(self.script)
