@@ -54,11 +54,16 @@ def _ranges_written(host):
 
 
 def measure(host):
-    peer = min(json.loads(host.run(sys.executable, "-c", VIZTRACER).stdout) for _ in range(3)) * 1000
+    peer = (
+        min(json.loads(host.run(sys.executable, "-c", VIZTRACER).stdout) for _ in range(3)) * 1000
+    )
     driver = nvml.Driver(nvml.build(host.root / "nvml"), host.root / "nvml.script")
     *others, last = sorted(os.sched_getaffinity(0))
     daemon = host.daemon(
-        wrapper=["taskset", "-c", last], env=driver.environment, gpu_period="100ms", max_total_size="100GB"
+        wrapper=["taskset", "-c", last],
+        env=driver.environment,
+        gpu_period="100ms",
+        max_total_size="100GB",
     )
     before, memory = cpu_seconds(daemon), []
     producer = host.python(f"SECONDS, RATE = {SECONDS}, {RATE}\n{PRODUCER}")
@@ -71,7 +76,12 @@ def measure(host):
     cost = (cpu_seconds(daemon) - before) / sent * 1e9
     written, size = _ranges_written(host)
 
-    show(f"Ranges a second, held for {SECONDS:g} s on one core", written / seconds, "/s", at_least=500_000)
+    show(
+        f"Ranges a second, held for {SECONDS:g} s on one core",
+        written / seconds,
+        "/s",
+        at_least=500_000,
+    )
     show("  lost", int(sent - written), "", at_most=0)
     show("Daemon CPU for each range, compressed and written", cost, "ns")
     show("  VizTracer's save with orjson, uncompressed", peer, "ns")

@@ -30,7 +30,7 @@ class Track(IntEnum):
 
 class Ending(IntEnum):
     FINISHED = 0
-    CONTINUES = 1
+    CONTINUES = 1  # a piece of a range, or a counter's value repeated from an earlier file
     UNFINISHED = 2
 
 

@@ -29,7 +29,7 @@ WITH texts AS (
         concat(member('name', name), member('cat', cat), member('cname', cname),
             member('s', scope), member('pid', pid), member('tid', tid)) AS common,
         ',"id2":{"local":' || to_json(track)::VARCHAR || '}' AS id2,
-        CASE WHEN earlier = 0 AND NOT continues THEN args ELSE regexp_replace(
+        CASE WHEN ph = 'C' OR earlier = 0 AND NOT continues THEN args ELSE regexp_replace(
             args, '^\{"id":\d+', concat('\0',
                 CASE WHEN earlier > 0 THEN ',"earlier":' || us(earlier) END,
                 CASE WHEN continues THEN ',"continues":true' END)) END AS full_args

@@ -15,7 +15,7 @@ import numpy as np
 
 from profd import config, identity
 from profd.daemon.peers import Owner, Peer
-from profd.events import Batch, Ending, Loss, Process
+from profd.events import Batch, Ending, Kind, Loss, Process
 from profd.sources.gauges import Gauges
 from profd.sources.host import ProcessMeter
 from profd.trace.folder import host_name
@@ -86,6 +86,7 @@ class Client(ABC):
         batches = [self._read(budget)] if self.has_backlog else []
         if batches and len(batches[0]):
             self._latest = max(self._latest, int(batches[0].ends().max()))
+            self._remember_counters(batches[0])
         if self._end_at_mark and not self.has_backlog and not self.is_done:
             at = max(self._end_at_mark, self._latest + 1, self.cut + 1)
             still_open = self.open_ranges()
@@ -94,6 +95,13 @@ class Client(ABC):
             )
             self.is_done = True
         return [replace(batch, cut=self.cut) for batch in batches if len(batch)]
+
+    def _remember_counters(self, batch: Batch) -> None:
+        newest_first = batch.rows[np.flatnonzero(batch.rows["kind"] == Kind.COUNTER)[::-1]]
+        latest = newest_first[np.unique(newest_first["label"], return_index=True)[1]]
+        values = latest["end"].view(np.float64).tolist()
+        for (label, at), value in zip(latest[["label", "start"]].tolist(), values, strict=True):
+            self.gauges.remember(batch.labels[label], value, at)
 
     def pieces(self) -> list[Batch]:
         """Cut its open ranges off where its reading has got to. They go on from there."""

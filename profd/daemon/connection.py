@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import select
 import socket
 import struct
 import termios
@@ -20,7 +21,7 @@ from profd.errors import Error, UsageError
 from profd.events import Loss
 
 Reply = dict[str, Any]  # its "descriptor", if any, travels beside it and is then closed
-Answer = Callable[[Peer, protocol.Request], Awaitable[Reply]]
+Answer = Callable[["Connection", protocol.Request], Awaitable[Reply]]
 
 _READ_SIZE = 1 << 15
 _SEND_TIMEOUT = 30.0
@@ -66,6 +67,13 @@ class Connection:
             return not self._socket.recv(1, socket.MSG_PEEK)
         except OSError as error:
             return not isinstance(error, BlockingIOError)
+
+    async def wait_until_abandoned(self) -> None:
+        """A peer that has only stopped writing, as socat does, is still waiting for its reply."""
+        poller = select.poll()
+        poller.register(self._socket, 0)
+        while not poller.poll(0):
+            await anyio.sleep(0.2)
 
     async def serve(self) -> None:
         try:
@@ -138,7 +146,7 @@ class Connection:
     async def _reply_to(self, request: protocol.Request) -> None:
         self._is_answering = True
         try:
-            reply = {"type": "ok", **await self._answer(self.peer, request)}
+            reply = {"type": "ok", **await self._answer(self, request)}
         except Error as error:
             reply = _error(error)
         descriptors = [reply.pop("descriptor")] if "descriptor" in reply else []

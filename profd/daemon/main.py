@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import logging
 import os
 import resource
@@ -13,6 +14,8 @@ from profd import config
 from profd.errors import Error, UsageError
 
 log = logging.getLogger(__name__)
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,6 +87,15 @@ def _allow_all_descriptors() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
 
 
+def _keep_freed_memory() -> None:
+    """Else glibc hands back each chunk's buffers, and page faults take a third of our CPU."""
+    with contextlib.suppress(AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 8 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+        mallopt(_M_ARENA_MAX, 1)
+
+
 def _serve(sources: config.Sources, private: bool) -> None:
     loaded = sources.load()
     if file := sources.file():
@@ -115,6 +127,9 @@ def _serve(sources: config.Sources, private: bool) -> None:
     with listening(loaded.socket, sources.system) as listener:
         if error := anyio.run(serve, backend_options={"use_uvloop": True}):
             raise error
+    if private:  # its folder is ours to remove if `profctl run` was killed
+        with contextlib.suppress(OSError):
+            loaded.socket.parent.rmdir()
 
 
 def main() -> None:
@@ -123,6 +138,7 @@ def main() -> None:
     logging.basicConfig(level=level, format="profd: %(message)s")
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the service is there to reload
     _allow_all_descriptors()
+    _keep_freed_memory()
     try:
         _serve(_sources(arguments, unknown), arguments.private)
     except Error as error:

@@ -30,7 +30,8 @@ _tasks = itertools.count(time.monotonic_ns() // 10_000)
 class _Lane:
     tid: int
     task: int
-    last_stamp: int = -1
+    last_given: int = -1
+    last_stamp: int = -1  # later than that by a few ns where ties were broken
     nested: list["_Open"] = field(default_factory=list)
     roots: Tally = field(default_factory=dict)
     roots_step: int = 0
@@ -40,6 +41,7 @@ class _Lane:
 class _Open:
     event: Event
     lane: _Lane
+    given_start: int
     args: dict[str, Any]
     children: Tally = field(default_factory=dict)
 
@@ -146,18 +148,19 @@ class Pairing:
         if label.category == "operator":
             label = label._replace(name=self._operator_name(label.name, lane), op=label.name)
 
-        nests = at >= lane.last_stamp and len(lane.nested) < _MAX_DEPTH
-        if nests and lane.task and parent and at <= parent.event.start:
-            at = parent.event.start + 1  # the order of lines would decide a tie, and wrongly
+        given, nests = at, at >= lane.last_given and len(lane.nested) < _MAX_DEPTH
+        if nests:
+            # In a task the order of lines would decide a tie with the parent, and wrongly.
+            at = max(at, lane.last_stamp, parent.event.start + 1 if parent and lane.task else 0)
         track = Track.OWN if not nests else Track.TASK if lane.task else Track.THREAD
         depth = min(parent.event.depth + 1, 2**16 - 1) if parent else 0
         event = Event(
             Kind.RANGE, label, at, at, track, details, next(_ids), lane.tid, lane.task, depth
         )
-        opened = self.open[frame.id] = _Open(event, lane, args)
+        opened = self.open[frame.id] = _Open(event, lane, given, args)
         if nests:
             lane.nested.append(opened)
-            lane.last_stamp = at
+            lane.last_given, lane.last_stamp = given, at
 
     def _operator_name(self, kind: str, lane: _Lane) -> str:
         if lane.nested:
@@ -173,15 +176,16 @@ class Pairing:
             raise ValueError(f"range {frame.id!r} is not open on this connection")
         event, lane = opened.event, opened.lane
         at = max(now, lane.last_stamp + 1, event.start) if frame.ts is None else frame.ts
-        if at < event.start - 1:
+        if at < opened.given_start:
             raise ValueError(f"range {frame.id!r} cannot stop at {at}: it started at {event.start}")
         if frame.args:
             event.details = make_details(opened.args | frame.args, *event.details[1:])
         event.end = max(at, event.start)
         names_lane = frame.task is not None or (frame.tid is not None and not lane.task)
         same_lane = not names_lane or self._lane(frame) is lane
-        if same_lane and lane.nested[-1:] == [opened] and event.end >= lane.last_stamp:
-            lane.last_stamp = event.end
+        if same_lane and lane.nested[-1:] == [opened] and at >= lane.last_given:
+            lane.last_given = at
+            lane.last_stamp = event.end = max(at, lane.last_stamp)
             lane.nested.pop()
         elif event.track != Track.OWN:
             event.track = Track.OWN
@@ -198,7 +202,7 @@ class Pairing:
         event = Event(
             Kind.RANGE, Label("step", "step"), at, at, Track.OWN, details, next(_ids), lane.tid
         )
-        self.open[Ellipsis] = _Open(event, lane, {})  # under a key that no frame can give
+        self.open[Ellipsis] = _Open(event, lane, at, {})  # under a key that no frame can give
         self._steps += 1
 
     def end_step(self, at: int) -> None:

@@ -23,7 +23,7 @@ from profd.sources.gauges import Gauges
 from profd.sources.gpu.monitor import GpuMonitor
 from profd.sources.host import HostMeter
 
-_MEASURE_PERIOD = 0.45
+_MEASURE_PERIOD, _SHORTEST_MEASURE = 0.95, 0.2
 _MEASURE_SECONDS_PER_CLIENT = 0.01  # so that measuring stays under 1% of a core
 _RETENTION_PERIOD = 60.0
 
@@ -122,11 +122,12 @@ class Recorder:
         return self.captures[-1]
 
     def end_capture(self, capture: Capture, caller: Owner) -> list[Path]:
+        goes_on = self._wanted or len(self.captures) > 1
         try:
-            self.dump(capture.owner, always=caller)
+            self.dump(capture.owner if goes_on else None, always=caller)
         finally:
             self.captures.remove(capture)
-            self._set_recording(self._wanted or bool(self.captures))
+            self._set_recording(goes_on)
         return capture.paths
 
     def configure(self, config: Config) -> None:
@@ -149,8 +150,6 @@ class Recorder:
         if recording:
             self.started_at = time.monotonic_ns()
             self._restart_streams()
-        else:
-            self._flush(Capture(None), None)
         self.recording = recording
         for client in self._clients():
             client.set_recording(recording)
@@ -180,9 +179,9 @@ class Recorder:
         private = [gpu.unconnected for gpu in gpus] if owner == self._own else []
         return [self._host.gauges, *(gpu.gauges for gpu in gpus), *private]
 
-    def _measure(self) -> None:
+    def _measure(self, period: float) -> None:
         clients = [client for stream in self.streams.values() for client in stream.clients]
-        period = max(_MEASURE_PERIOD, len(clients) * _MEASURE_SECONDS_PER_CLIENT)
+        period = max(period, len(clients) * _MEASURE_SECONDS_PER_CLIENT)
         is_due = time.monotonic() - self._measured_at >= period
         if is_due:
             self._measured_at = time.monotonic()
@@ -192,7 +191,7 @@ class Recorder:
                 client.meter.measure(self._setting(client, "profile_memory"))
 
     def _advance(self, marked: list[Stream]) -> None:
-        self._measure()
+        self._measure(_SHORTEST_MEASURE if marked else _MEASURE_PERIOD)
         gpus = list(self._gpus.gpus.values())
         host = self._host.gauges.changes()
         public = [batch for gpu in gpus for batch in gpu.gauges.changes()]

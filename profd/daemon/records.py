@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from profd.daemon import layout
 from profd.daemon.details import make_details
@@ -87,6 +88,17 @@ def _check(rows: Rows, still_open: bool) -> None:
         raise CorruptRing("a counter is not a number")
 
 
+def _renumber(keys: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """As np.unique with its inverse. Where keys are small, a table is faster than its sort."""
+    if (size := int(keys.max()) + 1) > 16 * len(keys):
+        return np.unique(keys, return_inverse=True)
+    numbers = np.zeros(size, np.int64)
+    numbers[keys] = 1
+    distinct = np.flatnonzero(numbers)
+    numbers[distinct] = np.arange(len(distinct))
+    return distinct, numbers.take(keys)
+
+
 def decode(
     copied: Copied, process: Process, label_at: Callable[[int], bytes], still_open: bool = False
 ) -> Batch:
@@ -99,7 +111,7 @@ def decode(
 
     inline = rows["label"] == layout.LABEL_INLINE
     keys = rows["label"].astype(np.int64) << 2 | rows["kind"]  # a label's default category varies
-    distinct, rows["label"] = np.unique(keys, return_inverse=True)
+    distinct, rows["label"] = _renumber(keys)
     labels = [
         _table_label(b"" if key >> 2 == layout.LABEL_INLINE else label_at(key >> 2), key & 3)
         for key in distinct.tolist()

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 import anyio
 
 from profd import protocol, units
-from profd.daemon.connection import Reply
-from profd.daemon.peers import Owner, Peer
+from profd.daemon.connection import Connection, Reply
+from profd.daemon.peers import Owner
 from profd.daemon.status import status
 from profd.errors import Error, UsageError
 
@@ -20,14 +20,16 @@ def _paths(paths: list[Path]) -> Reply:
     return {"paths": [str(path) for path in paths]}
 
 
-async def answer(service: "Service", peer: Peer, request: protocol.Request) -> Reply:
+async def answer(service: "Service", caller: Connection, request: protocol.Request) -> Reply:
+    peer = caller.peer
     if not service.access.can_verify(peer):
         raise Error("the daemon cannot tell who you are: it needs to see your process in /proc")
-    return await _Caller(service, peer).answer(request)
+    return await _Caller(service, caller).answer(request)
 
 
 class _Caller:
-    def __init__(self, service: "Service", peer: Peer) -> None:
+    def __init__(self, service: "Service", connection: Connection) -> None:
+        peer, self._connection = connection.peer, connection
         self._service, self._recorder = service, service.recorder
         self._owner = service.access.owner(peer)
         self._reach: Owner | None = None if service.access.is_admin(peer) else self._owner
@@ -55,6 +57,7 @@ class _Caller:
                 return await self._configure(request)
             case protocol.ListTraces():
                 return _paths(await service.record(self._recorder.traces, self._reach))
+        service.gpus.catch_up()
         return status(service, self._reach)
 
     def _require_admin(self, action: str) -> None:
@@ -73,7 +76,8 @@ class _Caller:
         if not self._recorder.recording:
             self._require_admin("start recording")
         capture = await self._service.record(self._recorder.begin_capture, self._reach)
-        await anyio.sleep(seconds)
+        with anyio.move_on_after(seconds):
+            await self._connection.wait_until_abandoned()
         await self._service.server.settle()
         return _paths(await self._service.record(self._recorder.end_capture, capture, self._owner))
 

@@ -149,8 +149,10 @@ class Ring:
         marks = self._copy(start, stop, 0) ^ np.arange(start + 1, stop + 1, dtype=np.uint64)
         _order_memory_accesses()
         events = np.flatnonzero(marks == 0)
-        if len(events) == len(marks) and stop == head:
-            return Copied(self._copy(start, stop, slice(None)), {}, events + (start + 1)), stop
+        if len(events) == len(marks):
+            stop -= stop < head  # the last may have details beyond
+            resume_at = events[: stop - start] + (start + 1)
+            return Copied(self._copy(start, stop, slice(None)), {}, resume_at), stop
 
         # Each boundary begins an event or a hole; continuations lie between them.
         boundaries = np.flatnonzero(marks != layout.CONTINUATION)

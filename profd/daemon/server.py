@@ -75,6 +75,7 @@ def listening(path: Path, system: bool) -> Iterator[socket.socket]:
             yield listener
         finally:
             path.unlink(missing_ok=True)
+            Path(f"{path}.lock").unlink(missing_ok=True)
 
 
 class Server:

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_TICK = 0.5  # clients wake the recorder sooner when they need to
+_TICK = 1.0  # clients wake the recorder sooner when they need to
 _SHORTEST_TICK = 0.002
 
 
@@ -96,6 +96,7 @@ class Service:
         """Run one of the recorder's methods. A ring is on record before any of it is written."""
         async with self._recorder_lock:
             self._clients_to_record = self.roster.clients
+            self.gpus.catch_up()
             state = self.roster.state_if_changed()
 
             def in_thread() -> T:

@@ -73,6 +73,7 @@ def status(service: "Service", viewer: Owner | None) -> dict[str, Any]:
         "gpus": [
             gpu.describe() | {"unconnected": _unconnected(gpu, service, viewer)}
             for gpu in service.gpus.gpus.values()
+            if gpu.is_present
         ],
         "gpu_problem": service.gpus.problem,
         "sampler": {"backend": "off", "reason": "this version has no stack sampler"},

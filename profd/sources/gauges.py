@@ -3,9 +3,10 @@
 import threading
 from typing import Any
 
-from profd.events import Batch, Event, Label, Process, batch_of, counter_event, mark_event
+from profd.events import Batch, Ending, Event, Label, Process, batch_of, counter_event, mark_event
 
 _MOST_PENDING = 20_000  # reached only while the recorder waits for its disk
+_MOST_REMEMBERED = 1024
 
 
 class Gauges:
@@ -23,6 +24,12 @@ class Gauges:
             if (not known or known[0] != value) and len(self._pending) < _MOST_PENDING:
                 self._values[label] = value, at
                 self._pending.append(counter_event(label, at, value))
+
+    def remember(self, label: Label, value: float, at: int) -> None:
+        """A value that reaches the trace by another way, but should be in later files too."""
+        with self._lock:
+            if len(self._values) < _MOST_REMEMBERED or label in self._values:
+                self._values[label] = value, at
 
     def forget(self, label: Label) -> bool:
         with self._lock:
@@ -51,5 +58,6 @@ class Gauges:
         """What a file that begins at `at` would not otherwise hear of."""
         with self._lock:
             steady = [(label, value) for label, (value, when) in self._values.items() if when < at]
-        events = [counter_event(label, at, value) for label, value in steady]
-        return [batch_of(self.process, events)] if events else []
+        batch = batch_of(self.process, [counter_event(label, at, value) for label, value in steady])
+        batch.rows["ending"] = Ending.CONTINUES
+        return [batch] if steady else []

@@ -1,5 +1,6 @@
 """Batches to the lines of one Chrome trace."""
 
+import sys
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -80,6 +81,12 @@ def process_lines(process: Process) -> bytes:
     return lines
 
 
+def _split(batch: Batch, field: str) -> list[tuple[int, Batch]]:
+    values = batch.rows[field]
+    present = np.flatnonzero(np.bincount(values)).tolist()
+    return [(value, batch[values == value] if len(present) > 1 else batch) for value in present]
+
+
 class Encoder:
     """Remembers what its file has already been told: processes, threads and flows."""
 
@@ -96,26 +103,25 @@ class Encoder:
 
     def encode(self, batch: Batch, summary: Summary) -> list[bytes]:
         """The batch's text, in parts. Adds to `summary`."""
-        rows = batch.rows
-        is_range = rows["kind"] == Kind.RANGE
-        on_thread = is_range & (rows["track"] == Track.THREAD)
-        starts = self._visible_starts(batch)
         parts = [self._introductions(batch, summary)]
-        if on_thread.all():
-            parts.append(self._ranges(batch, starts, Track.THREAD))
-        else:
-            for track in (Track.THREAD, Track.TASK, Track.OWN):
-                if (chosen := is_range & (rows["track"] == track)).any():
-                    parts.append(self._ranges(batch[chosen], starts[chosen], track))
-            parts.append(self._instants(batch[~is_range]))
-        whole = int(np.count_nonzero(is_range & (rows["ending"] != Ending.CONTINUES)))
-        span = int(starts.min()) - self.base, int(batch.ends().max()) - self.base
+        first, whole = sys.maxsize, 0
+        for kind, of_kind in _split(batch, "kind"):
+            if kind == Kind.RANGE:
+                whole = int(np.count_nonzero(of_kind.rows["ending"] != Ending.CONTINUES))
+                for track, on_track in _split(of_kind, "track"):
+                    starts = self._visible_starts(on_track)
+                    parts.append(self._ranges(on_track, starts, Track(track)))
+                    first = min(first, int(starts.min()))
+            else:
+                parts.append(self._marks(of_kind) if kind == Kind.MARK else self._counters(of_kind))
+                first = min(first, int(of_kind.rows["start"].min()))
+        span = first - self.base, int(batch.ends().max()) - self.base
         summary.note(batch.process.pid, Presence(*span, whole, dict(batch.lost)))
         return parts
 
     def _visible_starts(self, batch: Batch) -> NDArray[np.int64]:
         """A piece begins 1 ns after the one around it, so that no order of lines inverts them."""
-        start, end = batch.rows["start"], batch.ends()
+        start, end = batch.rows["start"], batch.rows["end"]
         cut = max(batch.cut, self.base)
         edge = batch.rows["depth"].astype(np.int64) + cut
         return np.where((end > cut) & (start < edge), np.minimum(edge, end), start).clip(self.base)
@@ -202,27 +208,30 @@ class Encoder:
                 place, batch.process.job, details.flow_out, details.flow_in
             )
 
-    def _instants(self, batch: Batch) -> bytes:
-        rows, pid, lines = batch.rows, batch.process.pid, []
-        values = rows["end"].astype(np.int64).view(np.float64).tolist()
-        fields = (
-            rows[x].tolist() for x in ("kind", "label", "details", "start", "tid", "track", "id")
+    def _counters(self, batch: Batch) -> bytes:
+        rows, pid = batch.rows, batch.process.pid
+        texts = [_counter_texts(label) for label in batch.labels]
+        heads = [b'{"ph":"C"%b,"pid":%d,"ts":' % (head, pid) for head, _ in texts]
+        series = [b',"args":{%b:' % unit for _, unit in texts]
+        values = msgspec.json.encode(rows["end"].view(np.float64).tolist())[1:-1] + b","
+        return columns.interleave(
+            columns.look_up(heads, rows["label"]),
+            columns.side_by_side(len(rows), *columns.microseconds(rows["start"] - self.base)),
+            columns.look_up(series, rows["label"]),
+            values.replace(b".0,", b",").split(b",")[:-1],
+            columns.look_up([b"}},\n", b'},"repeated":true},\n'], rows["ending"]),
         )
-        for value, kind, index, details, at, tid, track, number in zip(
-            values, *fields, strict=True
-        ):
-            label = batch.labels[index]
-            where = b'"pid":%d,"ts":%b' % (pid, columns.one_microseconds(at - self.base))
-            if kind == Kind.COUNTER:
-                head, series = _counter_texts(label)
-                text = b"%d" % value if value.is_integer() and abs(value) < 2**53 else b"%a" % value
-                lines.append(b'{"ph":"C"%b,%b,"args":{%b:%b}},\n' % (head, where, series, text))
-                continue
-            texts, own = _texts(label), batch.details[details].args
+
+    def _marks(self, batch: Batch) -> bytes:
+        pid, lines = batch.process.pid, []
+        fields = batch.rows[["label", "details", "start", "tid", "track", "id"]].tolist()
+        for label, details, at, tid, track, number in fields:
+            texts, own = _texts(batch.labels[label]), batch.details[details].args
             args = b'"id":%d%b%b' % (number, texts.args, own) if number else own[1:]
+            time = columns.one_microseconds(at - self.base)
             lines.append(
-                b'{"ph":"i"%b,"s":"%b","tid":%d,%b,"args":{%b}},\n'
-                % (texts.head, _SCOPES.get(track, b"t"), tid or pid, where, args)
+                b'{"ph":"i"%b,"s":"%b","pid":%d,"tid":%d,"ts":%b,"args":{%b}},\n'
+                % (texts.head, _SCOPES.get(track, b"t"), pid, tid or pid, time, args)
             )
         return b"".join(lines)
 

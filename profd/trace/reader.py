@@ -34,7 +34,7 @@ WITH lines AS (
     FROM read_json($path, format = 'newline_delimited', columns = {
         ph: 'VARCHAR', name: 'VARCHAR', cat: 'VARCHAR', cname: 'VARCHAR', s: 'VARCHAR',
         pid: 'BIGINT', tid: 'BIGINT', id2: 'STRUCT("local" VARCHAR)', ts: 'DOUBLE', dur: 'DOUBLE',
-        args: 'JSON'})
+        args: 'JSON', repeated: 'BOOLEAN'})
     WHERE args IS NOT NULL AND (ph IN ('X', 'b', 'i', 'C') OR name = 'thread_name')
 ), pids AS (SELECT unnest($pids) AS own, unnest($joined) AS joined)
 SELECT ph, name, cat, cname, s AS scope, joined AS pid, tid, id2.local AS track,
@@ -42,7 +42,7 @@ SELECT ph, name, cat, cname, s AS scope, joined AS pid, tid, id2.local AS track,
     shown_from - coalesce(round(TRY_CAST(piece.earlier AS DOUBLE) * 1000)::BIGINT, 0) AS start,
     shown_from + coalesce(round(dur * 1000)::BIGINT, 0) AS stop,
     0::BIGINT AS earlier,
-    piece.continues != '' AS continues,
+    piece.continues != '' OR repeated IS NOT NULL AS continues,
     CASE WHEN piece.earlier = '' AND piece.continues = '' THEN args::VARCHAR
         ELSE regexp_replace(args, '{piece}', '{"id":\1') END AS args
 FROM lines JOIN pids ON own = lines.pid
@@ -70,6 +70,18 @@ _DROP_REPEATS = """
 DELETE FROM current USING shared_seen AS seen
 WHERE current.pid = seen.pid AND current.name = seen.name AND current.start = seen.start
 """
+
+# Each file begins by repeating the counters that have not changed.
+_DROP_UNCHANGED = """
+DELETE FROM current USING last_values AS known
+WHERE current.ph = 'C' AND current.continues
+    AND current.pid = known.pid AND current.name = known.name AND current.args = known.args
+"""
+_NOTE_LAST_VALUES = """
+INSERT OR REPLACE INTO last_values
+SELECT pid, name, arg_max(args, start) FROM current WHERE ph = 'C' GROUP BY pid, name
+"""
+_FORGET_AT_GAPS = "DELETE FROM last_values WHERE pid IN (SELECT pid FROM current WHERE cat = 'gap')"
 
 _IS_RANGE = "ph IN ('X', 'b')"
 _IS_SHARED = "list_contains($shared::BIGINT[], pid)"
@@ -129,6 +141,10 @@ class Reader:
         """Fills the table `events` (see COLUMNS) with one part of the timeline after another."""
         self._run(f"CREATE OR REPLACE TEMP TABLE held ({COLUMNS})")
         self._run("CREATE OR REPLACE TEMP TABLE shared_seen (pid BIGINT, name TEXT, start BIGINT)")
+        self._run(
+            "CREATE OR REPLACE TEMP TABLE last_values"
+            "(pid BIGINT, name TEXT, args TEXT, PRIMARY KEY (pid, name))"
+        )
         files = self._catalog.files
         for index, file in enumerate(files):
             self._load(file)
@@ -181,7 +197,8 @@ class Reader:
 
     def _drop_repeats(self, keep_from: int) -> None:
         self._run("DELETE FROM shared_seen WHERE start < $keep_from", keep_from=keep_from)
-        self._run(_DROP_REPEATS)
+        for query in (_DROP_REPEATS, _DROP_UNCHANGED, _NOTE_LAST_VALUES, _FORGET_AT_GAPS):
+            self._run(query)
         self._run(
             f"INSERT INTO shared_seen SELECT pid, name, start FROM current WHERE {_IS_SHARED}"
         )

@@ -19,9 +19,7 @@ enum { MAX_GPUS = 16, MAX_RULES = 128, ALL = -1 };
 #define GIB 1073741824.0
 #define OK NVML_SUCCESS
 
-static struct nvmlDevice_st {
-    int index;
-} gpus[MAX_GPUS];
+static struct nvmlDevice_st { int index; } gpus[MAX_GPUS];
 
 static struct rule {
     char key[64];
@@ -77,7 +75,8 @@ static unsigned long long whole(double value) {
 static nvmlReturn_t verdict(const char *call, int gpu) {
     read_script();
     for (; lookup("hang:", call, gpu, 0); read_script()) usleep(10000);
-    return (nvmlReturn_t)lookup("error:", call, gpu, gpu == ALL ? OK : lookup("error:", "*", gpu, OK));
+    return (nvmlReturn_t)lookup("error:", call, gpu,
+                                gpu == ALL ? OK : lookup("error:", "*", gpu, OK));
 }
 
 #define PLAY(call, index)                                                                          \

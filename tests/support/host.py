@@ -78,7 +78,9 @@ class Daemon:
         return self.ask(protocol.Status())
 
     def open_ranges(self):
-        return [each["name"] for client in self.status()["clients"] for each in client["open_ranges"]]
+        return [
+            each["name"] for client in self.status()["clients"] for each in client["open_ranges"]
+        ]
 
     def dump(self):
         return [Path(path) for path in self.ask(protocol.Dump())["paths"]]
@@ -103,7 +105,13 @@ class Host:
         self.socket = self.root / "profd.sock"
         self.output_dir = self.root / "traces"
         (self.root / "empty.toml").touch()
-        foreign = ("PROFD_", "XDG_", "KUBERNETES_", *identity.RANK_VARIABLES, *identity.JOB_VARIABLES)
+        foreign = (
+            "PROFD_",
+            "XDG_",
+            "KUBERNETES_",
+            *identity.RANK_VARIABLES,
+            *identity.JOB_VARIABLES,
+        )
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith(foreign)} | {
             "HOME": str(self.root),
             "PROFD_SOCKET": str(self.socket),

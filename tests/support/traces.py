@@ -110,7 +110,9 @@ class Trace:
         """As Perfetto sees them, after checking that it kept each with its duration."""
         (slices,) = self.query(_SLICES)
         written = self.pieces() + [mark for mark in self.marks() if "id" in mark["args"]]
-        expected = [(round(e["ts"] * 1000), round(e.get("dur", 0) * 1000), e["args"]["id"]) for e in written]
+        expected = [
+            (round(e["ts"] * 1000), round(e.get("dur", 0) * 1000), e["args"]["id"]) for e in written
+        ]
         assert sorted((s["ts"], s["dur"], s["id"]) for s in slices) == sorted(expected)
         return slices
 

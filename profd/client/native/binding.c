@@ -46,8 +46,9 @@ static PyTypeObject BoundType = {
 static PyObject *binder_get(PyObject *binder, PyObject *self, PyObject *Py_UNUSED(type)) {
     PyMethodDescrObject *method = (PyMethodDescrObject *)((Binder *)binder)->method;
     if (!self || !Py_IS_TYPE(self, PyDescr_TYPE(method))) return Py_NewRef(method);
-    Bound *bound = spare_count ? (Bound *)PyObject_Init((PyObject *)spares[--spare_count], &BoundType)
-                               : PyObject_New(Bound, &BoundType);
+    Bound *bound = spare_count
+                       ? (Bound *)PyObject_Init((PyObject *)spares[--spare_count], &BoundType)
+                       : PyObject_New(Bound, &BoundType);
     if (!bound) return NULL;
     bound->call = bound_call;
     bound->function = (fast_method)(void (*)(void))method->d_method->ml_meth;

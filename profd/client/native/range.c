@@ -93,7 +93,8 @@ static void leave(Range *self, PyObject *const *args, Py_ssize_t count) {
     for (self->count--; entry < self->entries + self->count; entry++) entry[0] = entry[1];
 }
 
-static PyObject *range_enter(Range *self, PyObject *const *Py_UNUSED(args), Py_ssize_t Py_UNUSED(count)) {
+static PyObject *range_enter(Range *self, PyObject *const *Py_UNUSED(args),
+                             Py_ssize_t Py_UNUSED(count)) {
     enter(self);
     return Py_NewRef(self);
 }
@@ -103,7 +104,8 @@ static PyObject *range_exit(Range *self, PyObject *const *args, Py_ssize_t count
     Py_RETURN_NONE;
 }
 
-static PyObject *range_aenter(Range *self, PyObject *const *Py_UNUSED(args), Py_ssize_t Py_UNUSED(count)) {
+static PyObject *range_aenter(Range *self, PyObject *const *Py_UNUSED(args),
+                              Py_ssize_t Py_UNUSED(count)) {
     enter(self);
     return ready((PyObject *)self);
 }

@@ -2,16 +2,17 @@
 
 import contextlib
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from io import FileIO
 from typing import Any
 
 import anyio
 import msgspec
 from anyio.abc import Process as Child
-from anyio.streams.buffered import BufferedByteReceiveStream
 
 from profd.events import FIRST_GPU_PID, Label, Process
 from profd.sources.gauges import Gauges
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 _LABELS = {name: Label(name, "gpu", unit=unit) for name, unit in UNITS.items()}
 _START_TIMEOUT = 60.0  # a driver with no persistence daemon takes seconds for each GPU
 _SILENCE_TIMEOUT = 5.0
+_POLLS_PER_WAKE, _LONGEST_NAP = 15, 1.5  # the pipe holds that many reports of 16 GPUs
 _EXIT_GRACE = 2.0
 _FIRST_RETRY, _LONGEST_RETRY = 1.0, 300.0
 _decode_report = msgspec.json.Decoder(Report).decode
@@ -34,6 +36,7 @@ class Gpu:
     unconnected: Gauges  # the memory of processes that are no client's, for administrators
     processes: dict[int, int | None] = field(default_factory=dict)
     failure: str | None = None
+    is_present: bool = True  # one that has gone keeps its place, and its last marks
     memory_gauges: dict[int, tuple[Gauges, Label]] = field(default_factory=dict)
 
     def describe(self) -> dict[str, Any]:
@@ -53,6 +56,8 @@ class GpuMonitor:
         self._host, self._period = host, period
         self._gauges_of_client = gauges_of_client
         self._polling = anyio.CancelScope()
+        self._pipe: FileIO | None = None
+        self._partial_line, self._heard_at = b"", 0.0
 
     def set_period(self, period: float) -> None:
         if period != self._period:
@@ -66,7 +71,8 @@ class GpuMonitor:
                     await self._keep_polling()
                 self._set_problem("turned off: gpu_period is 0", logging.INFO)
                 self._end_gauges("polling was turned off")
-                self.gpus = {}
+                for gpu in self.gpus.values():
+                    gpu.is_present = False
                 await anyio.sleep_forever()
 
     async def _keep_polling(self) -> None:
@@ -85,40 +91,59 @@ class GpuMonitor:
 
     async def _run_poller(self) -> None:
         command = [sys.executable, "-m", "profd.sources.gpu.poller", str(self._period)]
-        child = await anyio.open_process(command, stderr=None, cwd="/", start_new_session=True)
-        try:
-            await self._listen(child)
-        finally:
-            with anyio.CancelScope(shield=True):
-                await _stop(child)
+        reading, writing = os.pipe()
+        os.set_blocking(reading, False)
+        with open(reading, "rb", buffering=0) as pipe:
+            with open(writing, "wb") as stdout:
+                child = await anyio.open_process(
+                    command, stdout=stdout, stderr=None, cwd="/", start_new_session=True
+                )
+            try:
+                await self._listen(pipe)
+            finally:
+                self._pipe = None
+                with anyio.CancelScope(shield=True):
+                    await _stop(child)
         await child.aclose()  # one that is stuck in the driver gets no replacement until it exits
 
-    async def _listen(self, child: Child) -> None:
-        assert child.stdout
-        lines, timeout = BufferedByteReceiveStream(child.stdout), _START_TIMEOUT
+    async def _listen(self, pipe: FileIO) -> None:
+        self._pipe, self._partial_line = pipe, b""
+        self._heard_at, timeout = time.monotonic(), _START_TIMEOUT
+        with anyio.move_on_after(timeout):
+            await anyio.wait_readable(pipe)
         while True:
-            try:
-                with anyio.fail_after(timeout):
-                    report = _decode_report(await lines.receive_until(b"\n", 1 << 22))
-            except TimeoutError:
+            self.catch_up()
+            if not self._pipe:
+                return
+            if time.monotonic() - self._heard_at >= timeout:
                 self._set_problem(
                     f"NVML has not answered for {timeout:g} s: the driver may be hung"
                 )
-                self._end_gauges("NVML does not answer", int(time.monotonic_ns() - timeout * 1e9))
+                self._end_gauges("NVML does not answer", int(self._heard_at * 1e9))
                 return
-            except msgspec.DecodeError:
-                continue  # the driver printed something
-            except (anyio.IncompleteRead, anyio.DelimiterNotFound):
-                self._set_problem("the poller ended unexpectedly")
-                return
-            if report.gpus is not None:
-                self._adopt(report.gpus, report.problem)
-            elif report.problem:
-                self._set_problem(report.problem, logging.WARNING if self.gpus else logging.INFO)
-                return
-            for reading in report.readings:
-                self._record(self.gpus[reading.uuid], reading)
             timeout = _SILENCE_TIMEOUT
+            await anyio.sleep(min(_POLLS_PER_WAKE * self._period, _LONGEST_NAP))
+
+    def catch_up(self) -> None:
+        """Reports wait in the pipe until they are wanted: waking for each costs more than it."""
+        while self._pipe and (data := self._pipe.read(1 << 16)) is not None:
+            self._heard_at = time.monotonic()
+            if not data:
+                self._pipe = None
+                self._set_problem("the poller ended unexpectedly")
+            *lines, self._partial_line = (self._partial_line + data).split(b"\n")
+            for line in lines:
+                with contextlib.suppress(msgspec.DecodeError):  # the driver printed something
+                    self._take(_decode_report(line))
+
+    def _take(self, report: Report) -> None:
+        if report.gpus is not None:
+            self._adopt(report.gpus, report.problem)
+        elif report.problem:
+            self._pipe = None
+            self._set_problem(report.problem, logging.WARNING if self.gpus else logging.INFO)
+        for reading in report.readings:
+            self._record(self.gpus[reading.uuid], reading)
 
     def _set_problem(self, problem: str, level: int = logging.WARNING) -> None:
         if problem != self.problem:
@@ -138,7 +163,9 @@ class GpuMonitor:
             process = Process(pid, name, self._host, uuid=identity.uuid)
             gpu = gpus[identity.uuid] = known or Gpu(identity, Gauges(process), Gauges(process))
             gpu.identity, gpu.failure = identity, None
-        self.gpus, self.problem = gpus, problem
+        self.gpus, self.problem = self.gpus | gpus, problem
+        for uuid, gpu in self.gpus.items():
+            gpu.is_present = uuid in gpus
         log.info("polling %s", ", ".join(gpu.gauges.process.name for gpu in gpus.values()))
         if problem:
             log.warning("%s", problem)
@@ -146,7 +173,7 @@ class GpuMonitor:
     def _record(self, gpu: Gpu, reading: Reading) -> None:
         for counter, value in reading.values.items():
             gpu.gauges.set(_LABELS[counter], value, reading.at)
-        for reason in set(reading.gaps.values()):
+        for reason in dict.fromkeys(reading.gaps.values()):
             missing = [_LABELS[name] for name, why in reading.gaps.items() if why == reason]
             gpu.gauges.gap(missing, reading.at, reason)
         if mask := int(reading.values.get("throttle_reasons", 0)):
@@ -157,7 +184,8 @@ class GpuMonitor:
             gpu.gauges.mark(Label(f"Xid {xid}", "gpu"), reading.at, {"xid": xid})
         if reading.processes is not None:
             gpu.processes = reading.processes
-        self._record_memory(gpu, reading.at)
+        if gpu.processes or gpu.memory_gauges:
+            self._record_memory(gpu, reading.at)
         if reading.failure:
             log.error("GPU %d has failed: %s", gpu.identity.index, reading.failure)
             gpu.gauges.mark(Label("GPU failed", "gpu"), reading.at, {"reason": reading.failure})

@@ -88,7 +88,7 @@ class _Rates:
 class _Gpm:
     """Hopper's performance counters: means between two samples, which must be 100 ms apart."""
 
-    PERIOD = 0.2
+    PERIOD = 0.5
     _METRICS = (
         *(nvml.NVML_GPM_METRIC_SM_UTIL, nvml.NVML_GPM_METRIC_SM_OCCUPANCY),
         *(nvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL, nvml.NVML_GPM_METRIC_DRAM_BW_UTIL),
@@ -186,10 +186,10 @@ def probes_for(handle: Any, poll_period: float) -> list[Probe]:
         # Read more often than this, power comes back as zeros.
         probe("power", 0.05, watts(nvml.nvmlDeviceGetPowerUsage)),
         probe("energy", 0.05, _Energy(handle)),
-        probe("sm_clock", 0.2, plain(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM)),
+        probe("sm_clock", 0.5, plain(nvml.nvmlDeviceGetClockInfo, nvml.NVML_CLOCK_SM)),
         probe(
             "throttle_reasons",
-            0.2,
+            0.5,
             throttling(nvml.nvmlDeviceGetCurrentClocksEventReasons),
             throttling(nvml.nvmlDeviceGetCurrentClocksThrottleReasons),
         ),

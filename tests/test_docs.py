@@ -1,0 +1,44 @@
+"""The docs' examples run, and their tables match the code."""
+
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from profd.cli.main import COMMANDS
+from profd.events import Loss
+from profd.sources.gpu.report import UNITS
+from tests.support.traces import Trace, require
+
+CHECKOUT = Path(__file__).parent.parent
+
+
+def page(name):
+    return (CHECKOUT / name).read_text()
+
+
+def blocks(name, language):
+    return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)
+
+
+@pytest.mark.parametrize("code", blocks("README.md", "python") + blocks("docs/python.md", "python"))
+def test_python_examples(host, daemon, code):
+    host.run(sys.executable, "-c", code)
+    trace = Trace(*daemon.dump())
+    assert trace.slices() and trace.lost() == {}
+
+
+def test_the_socat_example(host, daemon):
+    require(shutil.which("socat"), "socat")
+    (script,) = blocks("docs/frames.md", "sh")
+    trace = Trace(*json.loads(host.run("sh", "-c", script).stdout)["paths"])
+    assert (trace.outline(), trace.counter("queue")) == ([("conv", 0), ("saved", 0)], [12])
+
+
+def test_every_command_counter_and_cause_of_loss_is_documented():
+    assert [name for name in COMMANDS if f"`{name}" not in page("docs/commands.md")] == []
+    assert [name for name in UNITS if f"`{name}`" not in page("docs/counters.md")] == []
+    assert [x.name for x in Loss if x.value[1:] not in page("docs/guarantees.md")] == []

@@ -1,0 +1,129 @@
+"""`profctl list` and `export`: choosing from traces, and joining them."""
+
+import json
+import shutil
+from datetime import datetime
+
+import pytest
+
+from profd import protocol
+from tests.support.traces import Trace
+
+
+@pytest.fixture
+def two_jobs(host, daemon):
+    pids = {}
+    for job, rank in (("a", 0), ("a", 1), ("b", 0)):
+        program = host.python(
+            f'with profd.range("{job}{rank}"): pass', env={"PROFD_JOB": job, "RANK": rank}
+        )
+        program.finish()
+        pids[job, rank] = program.pid
+        daemon.dump()
+    return pids
+
+
+def test_list(host, two_jobs):
+    jobs = json.loads(host.profctl("list", "--json").stdout)
+    assert [(job["id"], job["ranks"]) for job in jobs] == [("a", [0, 1]), ("b", [0])]
+    assert jobs[0]["start"] < jobs[0]["end"] < jobs[1]["start"]
+    heading, first, _ = host.profctl("list").stdout.splitlines()
+    assert heading.split() == ["JOB", "HOSTS", "RANKS", "START", "END", "COMMAND"]
+    assert first.split()[::2][:2] == ["a", "0-1"] and first.endswith("program0.py")
+
+
+def test_filters(host, two_jobs):
+    def names(*words):
+        return Trace(host.export(*words)).names()
+
+    assert names("job:a") == names("--job", "a", "--last", "1h") == ["a0", "a1"]
+    assert names("--rank", 0) == ["a0", "b0"]
+    assert names("--pid", two_jobs["a", 1], "--pid", two_jobs["b", 0]) == ["a1", "b0"]
+    assert Trace(host.export("job:b")).counter("memory_total")
+    for words in (["job:c"], ["--host", "elsewhere"], ["--until", "2001-01-01"]):
+        assert (
+            "nothing in the daemon" in host.profctl("export", *words, "-o", "x.json", code=1).stderr
+        )
+    assert not list(host.root.glob("*x.json*"))
+
+
+def test_files_folders_and_globs_need_no_daemon(host, daemon, two_jobs):
+    daemon.stop()
+    copies = host.root / "copies/deep"
+    shutil.copytree(host.output_dir, copies)
+    (copies / "notes.json").write_text("{}")
+    first = host.files()[0]
+    for words in ([], [copies.parent], [f"{copies}/**/*.gz"], [copies, first]):
+        assert Trace(host.export(*words)).names() == ["a0", "a1", "b0"]
+    assert Trace(host.export(host.export(), "--job", "b")).outline() == [("b0", 0)]
+    assert "notes.json is not a trace" in host.profctl("list", copies / "notes.json", code=1).stderr
+    assert "no such file or folder" in host.profctl("list", "missing", code=1).stderr
+
+
+def test_a_time_window_clips_ranges_and_keeps_their_nesting(host, daemon):
+    program = host.python("""
+        async def main():
+            async with profd.range("request"), profd.range("reply"):
+                profd.counter("level", 1)
+                with profd.range("before"): pass
+                for name in ("inside", "after"):
+                    profd.dump(); time.sleep(0.01)
+                    print(f"{time.time():.6f}")
+                    time.sleep(0.01); profd.dump()
+                    with profd.range(name): pass
+        with profd.range("epoch"), profd.range("batch"):
+            asyncio.run(main())
+    """)
+    since, until = program.finish().split()
+    trace = Trace(
+        host.export("--since", since, "--until", datetime.fromtimestamp(float(until)).isoformat())
+    )
+    assert sorted(trace.outline()) == [
+        ("batch", 1),
+        ("epoch", 0),
+        ("inside", 2),
+        ("reply", 1),
+        ("request", 0),
+    ]
+    (epoch,) = trace.pieces("epoch")
+    assert epoch["dur"] == pytest.approx((float(until) - float(since)) * 1e6, abs=2)
+    assert epoch["args"]["continues"] and epoch["args"]["earlier"] > 10_000
+    assert trace.counter("level") == [1]
+
+
+def test_a_range_whose_end_was_not_recorded_spoils_no_other(host, daemon):
+    program = host.python("""
+        def generator():
+            with profd.range("ends unseen"): yield
+        running = generator(); next(running)
+        with profd.range("child"):
+            wait(); next(running, None); wait()
+    """)
+    program.reached()
+    daemon.ask(protocol.Stop())
+    program.advance()
+    daemon.ask(protocol.Start())
+    program.finish()
+    assert Trace(host.export()).outline() == [("ends unseen", 0), ("child", 0)]
+
+
+def test_a_damaged_file_is_named_and_a_newer_format_refused(host):
+    daemon = host.daemon(compress=False)
+    host.python('with profd.range("x"): pass').finish()
+    (path,) = daemon.dump()
+    text = path.read_text()
+    path.write_text(text[:-20])
+    assert "is cut short" in host.profctl("export", path, "-o", "cut.json").stderr
+    assert Trace(host.root / "cut.json").names() == ["x"]
+    path.write_text(text.replace('"ph":"X"', '"ph:X'))
+    assert f"{path} is damaged" in host.profctl("export", path, "-o", "x.json", code=1).stderr
+    path.write_text(text.replace('"format":1', '"format":2'))
+    assert "has format 2" in host.profctl("list", path, code=1).stderr
+
+
+def test_wrong_times_are_explained(host):
+    assert "expected a time such as 14:05" in host.profctl("list", "--since", "noon", code=2).stderr
+    assert (
+        "later than"
+        in host.profctl("list", "--since", "2020-01-02", "--until", "2020-01-01", code=2).stderr
+    )

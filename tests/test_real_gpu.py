@@ -1,0 +1,51 @@
+"""`make test-gpu`: profd against nvidia-smi. Run it on GPUs that are idle or under a steady load."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support.host import until
+from tests.support.traces import Trace
+
+pytestmark = pytest.mark.gpu
+
+MIB = 2**20
+# nvidia-smi's field -> profd's counter, the factor between them, and how far they may differ
+FIELDS = {
+    "memory.total": ("memory_total", MIB, {"abs": MIB}),
+    "memory.used": ("memory_used", MIB, {"abs": 64 * MIB}),
+    "utilization.gpu": ("utilization", 1, {"abs": 15}),
+    "power.draw": ("power", 1, {"rel": 0.2, "abs": 10}),
+    "enforced.power.limit": ("power_limit", 1, {"abs": 1}),
+    "temperature.gpu": ("temperature", 1, {"abs": 3}),
+    "clocks.mem": ("memory_clock", 1, {"rel": 0.1}),
+    "clocks.sm": ("sm_clock", 1, {"rel": 0.25}),
+    "ecc.errors.corrected.volatile.total": ("ecc_corrected", 1, {"abs": 0}),
+}
+
+
+def nvidia_smi():
+    query = f"--query-gpu=uuid,{','.join(FIELDS)}"
+    text = subprocess.check_output(
+        ["nvidia-smi", query, "--format=csv,noheader,nounits"], text=True
+    )
+    rows = (line.split(", ") for line in text.splitlines())
+    return {uuid: dict(zip(FIELDS, values, strict=True)) for uuid, *values in rows}
+
+
+def test_counters_agree_with_nvidia_smi(host):
+    if not shutil.which("nvidia-smi"):
+        pytest.skip("needs an NVIDIA GPU and nvidia-smi")
+    daemon = host.daemon(gpu_period="100ms")
+    until(lambda: (gpus := daemon.status()["gpus"]) and all(gpu["counters"] for gpu in gpus))
+    theirs, trace = nvidia_smi(), Trace(*daemon.dump())
+    pids = {process["uuid"]: pid for pid, process in trace.processes().items() if "uuid" in process}
+    assert pids.keys() == theirs.keys()
+    for uuid, values in theirs.items():
+        for field, (counter, factor, tolerance) in FIELDS.items():
+            ours = trace.counter(counter, pids[uuid])[-1:]
+            is_known = not values[field].startswith("[")  # as in [N/A]
+            assert ours == (
+                [pytest.approx(float(values[field]) * factor, **tolerance)] if is_known else []
+            ), field
