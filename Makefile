@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # CI passes WERROR=true.
 WERROR ?= false
-SOURCES := pyproject.toml meson.build $(shell find profd clients systemd -type f -not -name '*.pyc' 2>/dev/null)
+SOURCES := pyproject.toml meson.build config.toml $(shell find profd clients systemd -type f -not -name '*.pyc')
 INSTALL := $(BIN)/pip install --quiet --config-settings=setup-args=-Dwerror=$(WERROR)
 
 .PHONY: help demo test test-slow test-gpu lint bench clean

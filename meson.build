@@ -66,3 +66,5 @@ install_subdir(
   install_dir: python.get_install_dir(),
   exclude_directories: ['client/native'],
 )
+install_subdir('systemd', install_dir: python.get_install_dir() / 'profd')
+install_data('config.toml', install_dir: python.get_install_dir() / 'profd' / 'systemd')

@@ -290,9 +290,9 @@ class Sources:
         usual = default_file(self.system)
         return self.named_file or (usual if os.access(usual, os.F_OK) else None)
 
-    def load(self) -> Config:
+    def load(self, environment: Mapping[str, str] = os.environ) -> Config:
         file = self.file()
-        from_environment, complaints = read_environment(os.environ)
+        from_environment, complaints = read_environment(environment)
         if complaints:
             raise UsageError(complaints[0])
         values = (read_file(file) if file else {}) | from_environment | dict(self.flags)

@@ -30,7 +30,7 @@ enum switch_bit { SWITCH_RECORDING = 1, SWITCH_RETIRED = 2 };
 /* Each group has a cache line of its own, and one side that writes it. */
 struct header {
     /* The program, once. */
-    uint64_t magic, version, token, capacity, pid, pid_namespace, descriptor;
+    uint64_t magic, version, created, capacity, pid, pid_namespace, descriptor;
     /* The program. Positions count records from 0 and never wrap. */
     _Alignas(64) shared_word head;
     _Alignas(64) shared_word slots_used;

@@ -53,7 +53,7 @@ static void fill_header(struct session *session) {
     struct stat namespace;
     header->magic = LAYOUT_MAGIC;
     header->version = LAYOUT_VERSION;
-    header->token = monotonic_ns() << 16 ^ session->memory.inode;
+    header->created = monotonic_ns();
     header->capacity = session->capacity;
     header->pid = (uint64_t)getpid();
     header->pid_namespace = stat("/proc/self/ns/pid", &namespace) ? 0 : namespace.st_ino;

@@ -20,6 +20,8 @@ COMMANDS = {
     "config": "Show or change settings",
     "list": "List the jobs in the traces",
     "export": "Join a job or a time window into one file",
+    "doctor": "Check what works on this host, and how to fix the rest",
+    "install-service": "Install and start the systemd units",
 }
 
 

@@ -15,11 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from profd import config, control, protocol
-from profd.cli.terminal import count, note
+from profd.cli.terminal import note
 from profd.errors import Error, UsageError
 from profd.launch import child
 from profd.launch.environment import choose_job, recording_environment, variables_for
 from profd.launch.private_daemon import private_daemon
+from profd.text import count
 from profd.units import about_duration
 
 

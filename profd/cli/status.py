@@ -9,7 +9,8 @@ import json
 from typing import Any
 
 from profd import control, protocol
-from profd.cli.terminal import count, local_time, print_table, printable
+from profd.cli.terminal import local_time, print_table
+from profd.text import count, printable
 from profd.units import about_duration, about_size
 
 _RANGES_SHOWN = 4

@@ -1,4 +1,4 @@
-"""Text for people. Names come from programs, so none may steer the terminal."""
+"""Messages, tables and progress."""
 
 import contextlib
 import shutil
@@ -7,18 +7,12 @@ import time
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-
-def printable(text: object) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+from profd.text import count, printable
 
 
 def note(message: str) -> None:
     with contextlib.suppress(OSError):
         print(f"profctl: {printable(message)}", file=sys.stderr)
-
-
-def count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def local_time(seconds: float) -> str:

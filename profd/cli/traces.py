@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -87,12 +87,15 @@ def _search(place: Path) -> list[Source]:
     return [_file(path, False) for path in sorted(paths) if path.name.endswith(_SUFFIXES)]
 
 
-def _named(argument: str) -> list[Source]:
+def _named(argument: str, stack: ExitStack) -> list[Source]:
     path = Path(argument).expanduser()
+    if folder.is_finished_trace(path) and path.is_absolute() and not os.access(path, os.R_OK):
+        with suppress(NoDaemonError):  # a path from `dump`, which may be closed to us
+            return through(stack.enter_context(control.Daemon()), [str(path)], required=True)
     if os.path.lexists(path):
         return _search(path) if path.is_dir() else [_file(path, True)]
     if matches := sorted(glob.glob(str(path), recursive=True)):
-        return [source for match in matches for source in _named(match)]
+        return [source for match in matches for source in _named(match, stack)]
     raise Error(f"{argument}: no such file or folder")
 
 
@@ -129,7 +132,7 @@ def open_catalog(arguments: argparse.Namespace, ignore: Path | None = None) -> I
     selection = _selection(arguments, jobs)
     with ExitStack() as stack:
         if names:
-            sources, where = [s for name in names for s in _named(name)], ", ".join(names)
+            sources, where = [s for name in names for s in _named(name, stack)], ", ".join(names)
         else:
             sources, where = _callers_own(stack, selection.since)
         ignored = ignore and os.path.realpath(ignore)

@@ -7,12 +7,14 @@ import select
 import socket
 import struct
 import termios
+import time
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
 from profd import protocol
+from profd.daemon.fairness import Turns
 from profd.daemon.frame_client import FrameClient
 from profd.daemon.peers import Peer
 from profd.daemon.ring_client import RingClient
@@ -25,6 +27,7 @@ Answer = Callable[["Connection", protocol.Request], Awaitable[Reply]]
 
 _READ_SIZE = 1 << 15
 _SEND_TIMEOUT = 30.0
+_TURN = 0.002  # seconds of the loop's CPU
 
 
 def _error(error: Exception) -> Reply:
@@ -32,18 +35,22 @@ def _error(error: Exception) -> Reply:
     return {"type": "error", "message": str(error), **usage}
 
 
+class Services(NamedTuple):
+    """What every connection needs from the daemon."""
+
+    roster: Roster
+    answer: Answer
+    wake: Callable[[], None]
+    turns: Turns
+
+
 class Connection:
-    def __init__(
-        self,
-        sock: socket.socket,
-        peer: Peer,
-        roster: Roster,
-        answer: Answer,
-        wake: Callable[[], None],
-    ) -> None:
+    def __init__(self, sock: socket.socket, peer: Peer, services: Services) -> None:
         self.peer = peer
         self.ring: RingClient | None = None
-        self._socket, self._roster, self._answer, self._wake = sock, roster, answer, wake
+        self._socket = sock
+        self._roster, self._answer, self._wake, self._turns = services
+        self._busy_since = 0.0
         self._codec = protocol.Codec()
         self._frames: FrameClient | None = None
         self._descriptor: int | None = None
@@ -106,6 +113,7 @@ class Connection:
         except BlockingIOError:
             return True
         self._received += len(data)
+        self._busy_since = time.thread_time()
         for descriptor in descriptors:
             if self._descriptor is not None:
                 os.close(self._descriptor)
@@ -113,7 +121,13 @@ class Connection:
         for body in self._codec.split(data):
             await self._handle(body)
         self._handled = self._received
+        await self._let_others_run()
         return bool(data)
+
+    async def _let_others_run(self) -> None:
+        if (used := time.thread_time() - self._busy_since) > _TURN:
+            await self._turns.rest(self.peer.uid, used)
+            self._busy_since = time.thread_time()
 
     async def _handle(self, body: bytes) -> None:
         try:
@@ -129,6 +143,7 @@ class Connection:
             return
         if isinstance(message, protocol.Request):
             await self._reply_to(message)
+            await self._let_others_run()
         elif isinstance(message, protocol.Attach):
             self._attach()
         else:
@@ -141,7 +156,7 @@ class Connection:
         if self.ring:
             os.close(descriptor)
             raise Error("this connection has attached its shared memory already")
-        self.ring = self._roster.attach(self.peer, descriptor)
+        self.ring = self._roster.attach(descriptor, self.peer)
 
     async def _reply_to(self, request: protocol.Request) -> None:
         self._is_answering = True

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from profd.daemon.peers import Owner, Peer, boot_id, start_time
+from profd.daemon.peers import Owner, Peer, boot_id, copy_descriptor, start_time
 from profd.daemon.ring import memfd_device
 from profd.events import Process
 from profd.trace.format import Cursor
@@ -25,20 +25,27 @@ class KnownRing(msgspec.Struct):
         return self.peer.started is not None and start_time(self.peer.pid) == self.peer.started
 
     def reopen(self) -> int | None:
-        """The program chooses what its descriptors are, so look before opening one for real."""
+        """Through /proc, which a user may do; else by pidfd, for which CAP_SYS_PTRACE is enough."""
         try:
             handle = os.open(f"/proc/{self.peer.pid}/fd/{self.descriptor}", os.O_PATH)
         except OSError:
+            copy = copy_descriptor(self.peer.pid, self.descriptor)
+            if copy is None or self._is_the_ring(copy):
+                return copy
+            os.close(copy)
             return None
         try:
-            status = os.fstat(handle)
-            if (status.st_dev, status.st_ino) != (memfd_device(), self.inode):
-                return None
-            return os.open(f"/proc/self/fd/{handle}", os.O_RDWR)
+            # The program chooses what its descriptors are, so look before opening one for real.
+            is_safe = self._is_the_ring(handle)
+            return os.open(f"/proc/self/fd/{handle}", os.O_RDWR) if is_safe else None
         except OSError:
             return None
         finally:
             os.close(handle)
+
+    def _is_the_ring(self, descriptor: int) -> bool:
+        status = os.fstat(descriptor)
+        return (status.st_dev, status.st_ino) == (memfd_device(), self.inode)
 
 
 class State(msgspec.Struct):

@@ -16,7 +16,7 @@ class Word(IntEnum):
 
     MAGIC = 0
     VERSION = 1
-    TOKEN = 2
+    CREATED = 2
     CAPACITY = 3
     PID = 4
     PID_NAMESPACE = 5

@@ -10,6 +10,7 @@ from profd.events import Batch, Label, Loss, Process, batch_of, mark_event
 log = logging.getLogger(__name__)
 
 _LOG_PERIOD = 60.0
+_MOST_PROCESSES = 4096
 
 
 class Losses:
@@ -24,6 +25,8 @@ class Losses:
 
     def add(self, process: Process, cause: Loss, count: int) -> None:
         self.totals[cause.name] += count
+        if len(self._unwritten) >= _MOST_PROCESSES and process not in self._unwritten:
+            process = next(iter(self._unwritten))  # the disk has long been full
         self._unwritten.setdefault(process, Counter())[cause.name] += count
         if cause != Loss.buffer_full:  # that one is what the user asked for
             self._unlogged[cause] += count

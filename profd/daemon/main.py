@@ -7,10 +7,19 @@ import logging
 import os
 import resource
 import signal
+import socket
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import anyio
+
 from profd import config
+from profd.daemon.peers import Access
+from profd.daemon.server import listening
+from profd.daemon.service import Service
+from profd.daemon.settings import Settings
+from profd.daemon.systemd import LogFormat, Manager
 from profd.errors import Error, UsageError
 
 log = logging.getLogger(__name__)
@@ -96,46 +105,49 @@ def _keep_freed_memory() -> None:
         mallopt(_M_ARENA_MAX, 1)
 
 
+async def _run(
+    settings: Settings, manager: Manager, listener: socket.socket, private: bool
+) -> None:
+    failure = None
+    async with anyio.create_task_group() as tasks:
+        try:
+            service = Service(settings, Access(settings.system), manager, listener, tasks, private)
+        except Error as error:
+            failure = error  # raised here, it would come out wrapped in a group
+            tasks.cancel_scope.cancel()
+        else:
+            if private:
+                tasks.start_soon(service.stop_when_abandoned)
+            await service.run(on_ready=lambda: print("ready", flush=True) if private else None)
+    if failure:
+        raise failure
+
+
 def _serve(sources: config.Sources, private: bool) -> None:
-    loaded = sources.load()
+    manager = Manager()
+    if manager.listener:
+        sources = replace(
+            sources, flags={**sources.flags, "socket": Path(manager.listener.getsockname())}
+        )
+    settings = Settings(sources)
     if file := sources.file():
         log.info("read settings from %s", file)
     else:
         log.info("using the default settings: there is no %s", config.default_file(sources.system))
-
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # else importing NumPy starts a thread for each core
-    import anyio
-
-    from profd.daemon.peers import Access
-    from profd.daemon.server import listening
-    from profd.daemon.service import Service
-    from profd.daemon.settings import Settings
-
-    async def serve() -> Error | None:
-        async with anyio.create_task_group() as tasks:
-            try:
-                service = Service(
-                    Settings(sources, loaded), Access(sources.system), listener, tasks, private
-                )
-            except Error as error:
-                return error  # raised here, it would come out wrapped in a group
-            if private:
-                tasks.start_soon(service.stop_when_abandoned)
-            await service.run(on_ready=lambda: print("ready", flush=True) if private else None)
-        return None
-
-    with listening(loaded.socket, sources.system) as listener:
-        if error := anyio.run(serve, backend_options={"use_uvloop": True}):
-            raise error
+    path = settings.current.socket
+    with manager.listener or listening(path, sources.system) as listener:
+        anyio.run(_run, settings, manager, listener, private, backend_options={"use_uvloop": True})
     if private:  # its folder is ours to remove if `profctl run` was killed
         with contextlib.suppress(OSError):
-            loaded.socket.parent.rmdir()
+            path.parent.rmdir()
 
 
 def main() -> None:
     arguments, unknown = _parser().parse_known_args()
     level = logging.WARNING if arguments.private else logging.INFO
-    logging.basicConfig(level=level, format="profd: %(message)s")
+    logging.basicConfig(level=level)
+    logging.root.handlers[0].setFormatter(LogFormat())
+    sys.setswitchinterval(0.0005)  # the recorder's thread waits this long after each NumPy call
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the service is there to reload
     _allow_all_descriptors()
     _keep_freed_memory()

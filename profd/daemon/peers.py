@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import grp
 import os
 import select
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _SO_PEERGROUPS, _SO_PEERPIDFD = 59, 77
-_SYS_PIDFD_OPEN = 434  # not every build of Python has os.pidfd_open
+_SYS_PIDFD_OPEN, _SYS_PIDFD_GETFD = 434, 438  # not every build of Python has os.pidfd_open
 
 
 class Owner(NamedTuple):
@@ -65,9 +66,22 @@ def _own_pids(pid: int) -> list[bytes]:
     return []
 
 
-def open_pidfd(pid: int) -> int | None:
-    descriptor = ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, pid, 0)
+def _descriptor_from(call: int, *arguments: int) -> int | None:
+    descriptor = ctypes.CDLL(None).syscall(call, *arguments, 0)
     return descriptor if descriptor >= 0 else None
+
+
+def open_pidfd(pid: int) -> int | None:
+    return _descriptor_from(_SYS_PIDFD_OPEN, pid)
+
+
+def copy_descriptor(pid: int, number: int) -> int | None:
+    if (pidfd := open_pidfd(pid)) is None:
+        return None
+    try:
+        return _descriptor_from(_SYS_PIDFD_GETFD, pidfd, number)
+    finally:
+        os.close(pidfd)
 
 
 def has_exited(pidfd: int) -> bool:
@@ -81,7 +95,7 @@ def _peer_has_exited(connection: socket.socket) -> bool:
     try:
         pidfd = connection.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)
     except OSError as error:
-        return isinstance(error, ProcessLookupError) or error.errno == 22
+        return error.errno in (errno.ESRCH, errno.EINVAL)
     try:
         return has_exited(pidfd)
     finally:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from profd.config import Config
 from profd.daemon.client import Client
+from profd.daemon.histograms import Histograms
 from profd.daemon.losses import Losses
 from profd.daemon.peers import Owner
 from profd.daemon.storage import Storage
@@ -22,10 +23,11 @@ from profd.events import Batch
 from profd.sources.gauges import Gauges
 from profd.sources.gpu.monitor import GpuMonitor
 from profd.sources.host import HostMeter
+from profd.trace.folder import host_name
 
 _MEASURE_PERIOD, _SHORTEST_MEASURE = 0.95, 0.2
 _MEASURE_SECONDS_PER_CLIENT = 0.01  # so that measuring stays under 1% of a core
-_RETENTION_PERIOD = 60.0
+_RESCAN_PERIOD = 60.0
 
 
 @dataclass(eq=False)
@@ -45,10 +47,10 @@ class Recorder:
         config: Config,
         storage: Storage,
         own: Owner,
-        host: HostMeter,
         gpus: GpuMonitor,
         clients: Callable[[], Collection[Client]],
         setting: Callable[[Client, str], bool],
+        histograms: Histograms | None,
     ) -> None:
         self.config = config
         self.losses: defaultdict[Owner, Losses] = defaultdict(Losses)
@@ -57,9 +59,10 @@ class Recorder:
         self.streams: dict[Owner, Stream] = {}
         self.captures: list[Capture] = []
         self._wanted = config.autostart
-        self._storage, self._own, self._host, self._gpus = storage, own, host, gpus
+        self._storage, self._own, self._gpus, self._histograms = storage, own, gpus, histograms
+        self._host = HostMeter(host_name())
         self._clients, self._setting = clients, setting
-        self._measured_at = self._retained_at = 0.0
+        self._measured_at = self._scanned_at = -math.inf
         self._newest: dict[Owner, list[Path]] = {}
 
     def tick(self) -> bool:
@@ -95,8 +98,7 @@ class Recorder:
         """All of one owner's files, or everyone's, up to now."""
         with contextlib.suppress(Error):  # a full disk is no reason to withhold the old ones
             self.dump(owner)
-        self._retained_at = 0
-        self._tidy()
+        self._tidy(rescan=True)
         return [t.path for t in self._storage.traces if not owner or t.owner == owner.folder]
 
     def next_rotation(self) -> float:
@@ -134,8 +136,7 @@ class Recorder:
         if self.recording and config.continuous_dump != self.config.continuous_dump:
             self._flush(Capture(None), None)
         self.config = config
-        self._retained_at = 0
-        self._tidy()
+        self._tidy(rescan=True)
 
     def close(self) -> None:
         if self.recording:
@@ -156,7 +157,9 @@ class Recorder:
 
     def _stream(self, owner: Owner) -> Stream:
         if owner not in self.streams:
-            stream = Stream(owner, self._storage, self.losses[owner], self._shared_gauges)
+            stream = Stream(
+                owner, self._storage, self.losses[owner], self._shared_gauges, self._histograms
+            )
             self.streams = self.streams | {owner: stream}  # a copy, since `status` may be reading
         return self.streams[owner]
 
@@ -227,7 +230,8 @@ class Recorder:
         is_captured = any(capture.covers(stream.owner) for capture in self.captures)
         return self.recording and self.config.continuous_dump and not is_captured
 
-    def _tidy(self) -> None:
+    def _tidy(self, rescan: bool = False) -> None:
+        has_new_files = False
         for stream in self.streams.values():
             stream.losses.log()
             if stream.finished:
@@ -235,15 +239,15 @@ class Recorder:
                     if capture.covers(stream.owner):
                         capture.paths += stream.finished
                 self._newest[stream.owner], stream.finished = stream.finished, []
-                self._retained_at = 0
-        self.streams = {
-            owner: stream
-            for owner, stream in self.streams.items()
-            if owner == self._own or not stream.is_idle
-        }
-        period = min(_RETENTION_PERIOD, self.config.max_age / 2)
-        if not self._retained_at or time.monotonic() - self._retained_at >= period:
-            self._retained_at = time.monotonic()
+                has_new_files = True
+        streams = self.streams.items()
+        self.streams = {owner: s for owner, s in streams if owner == self._own or not s.is_idle}
+
+        period = min(_RESCAN_PERIOD, self.config.max_age / 2)
+        if rescan := rescan or time.monotonic() - self._scanned_at >= period:
+            self._scanned_at = time.monotonic()
+            self._storage.rescan()
+        if rescan or has_new_files:
             keep = {path for paths in self._newest.values() for path in paths}
             keep.update(path for capture in self.captures for path in capture.paths)
             self._storage.delete_expired(self.config, keep)

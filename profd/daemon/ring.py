@@ -80,7 +80,7 @@ class Ring:
             raise CorruptRing("the shared memory's header is not profd's")
 
         self.inode = status.st_ino
-        self.key = f"{status.st_ino:x}-{header[Word.TOKEN]:x}"
+        self.key = f"{status.st_ino:x}-{header[Word.CREATED]:x}"
         self._threads = np.frombuffer(memory, layout.THREAD, layout.THREAD_COUNT, layout.THREADS_AT)
         self._slots = np.frombuffer(memory, layout.SLOT, layout.SLOT_COUNT, layout.SLOTS_AT)
         words = np.frombuffer(

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import logging
 import os
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -13,12 +12,14 @@ import anyio
 import psutil
 from anyio.abc import TaskGroup
 
-from profd.daemon import layout, peers
+from profd.daemon import layout, peers, systemd
 from profd.daemon.client import Client
+from profd.daemon.fairness import Quota
 from profd.daemon.frame_client import FrameClient
 from profd.daemon.known_rings import KnownRing, State
 from profd.daemon.layout import Word
-from profd.daemon.peers import Access, Peer
+from profd.daemon.peers import Access, Owner, Peer
+from profd.daemon.recorder import Recorder
 from profd.daemon.ring import CorruptRing, Ring
 from profd.daemon.ring_client import RingClient
 from profd.errors import Error
@@ -27,7 +28,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-MAX_CLIENTS_PER_USER = 2048
 _PROC_TIMEOUT = 1.0  # reading a process's memory waits while the process is stuck in a driver
 _POLL_PERIOD = 0.25
 _FIRST_UNSEEN_PID = 4_500_000
@@ -35,20 +35,22 @@ _FIRST_UNSEEN_PID = 4_500_000
 
 class Roster:
     def __init__(
-        self, access: Access, tasks: TaskGroup, inherited: State, wake: Callable[[], None]
+        self,
+        access: Access,
+        quota: Quota,
+        recorder: Recorder,
+        manager: systemd.Manager,
+        inherited: State,
+        tasks: TaskGroup,
+        wake: Callable[[], None],
     ) -> None:
-        self.clients: tuple[
-            Client, ...
-        ] = ()  # replaced whole, so the recorder's thread can read it
-        self.on_admit: Callable[[Client], None] = lambda _: None
-        self.not_before: Callable[[], int] = lambda: 0
-        self._access, self._tasks, self._wake = access, tasks, wake
-        self._inherited = inherited
+        self.clients: tuple[Client, ...] = ()  # replaced whole, so that other threads can read it
+        self._access, self._quota, self._recorder, self._manager = access, quota, recorder, manager
+        self._inherited, self._tasks, self._wake = inherited, tasks, wake
         self._stated: tuple[Client, ...] | None = None
         self._rings: dict[str, RingClient] = {}
         self._pidfds: dict[RingClient, int] = {}
         self._watchers: dict[Client, anyio.CancelScope] = {}
-        self._per_user: Counter[int] = Counter()
         self._numbers = itertools.count(1)
         self._proc_readers = anyio.CapacityLimiter(16)
 
@@ -70,42 +72,55 @@ class Roster:
 
     def take_back(self) -> list[KnownRing]:
         """Adopt a predecessor's rings. Returns those that went with their programs."""
+        for name, stored in self._manager.stored_rings:
+            client = None
+            with contextlib.suppress(Error):
+                client = self.attach(stored, *systemd.ring_holder(name))
+            if not client:
+                self._manager.unstore(name)
         gone = []
         for key, known in list(self._inherited.rings.items()):
             if (descriptor := known.reopen()) is not None:
                 with contextlib.suppress(Error):
-                    self.attach(known.peer, descriptor)
+                    self.attach(descriptor, known.peer)
             elif not known.is_alive():
                 del self._inherited.rings[key]
                 if not ((cursor := self._inherited.cursors.pop(key, None)) and cursor.ended):
                     gone.append(known)
         return gone
 
-    def attach(self, peer: Peer, descriptor: int) -> RingClient | None:
+    def attach(self, descriptor: int, peer: Peer, owner: Owner | None = None) -> RingClient | None:
         """Takes the descriptor. None if the ring has already been read to its end."""
         try:
             ring = Ring(descriptor)
+            if client := self._rings.get(ring.key):
+                if (client.peer.pid, client.peer.uid) != (peer.pid, peer.uid):
+                    raise Error("that shared memory is another process's")
+            elif client := self._add_ring(ring, peer, owner):
+                self._manager.store(_stored_name(client), descriptor)
         except (CorruptRing, OSError) as error:
             raise Error(f"cannot use the shared memory: {error}") from None
         finally:
             os.close(descriptor)
-        if client := self._rings.get(ring.key):
-            if client.peer.pid != peer.pid:
-                raise Error("that shared memory is another process's")
-            return client
+        return client
 
-        self._check_room(peer)
-        known = self._inherited.rings.pop(ring.key, None)
-        cursor = self._inherited.cursors.pop(ring.key, None)
+    def _add_ring(self, ring: Ring, peer: Peer, owner: Owner | None) -> RingClient | None:
+        cursor = self._inherited.cursors.get(ring.key)
         if cursor and cursor.position >= ring[Word.TAIL]:
             ring.free(cursor)
-        if ring[Word.SWITCHES] & layout.RETIRED:
+        is_retired = ring[Word.SWITCHES] & layout.RETIRED
+        if not is_retired:
+            self._quota.add_client(peer.uid)
+        self._inherited.cursors.pop(ring.key, None)
+        if known := self._inherited.rings.pop(ring.key, None):
+            owner = known.owner
+        if is_retired:
             return None
-        owner = known.owner if known else self._access.owner(peer, ring[Word.PID_NAMESPACE])
-        client = RingClient(peer, owner, self._shown_pid(peer), ring, self.not_before())
-        for earlier in self._rings.values():
-            if peer.pid and earlier.peer.pid == peer.pid:
-                earlier.end()  # it has called exec
+        owner = owner or self._access.owner(peer, ring[Word.PID_NAMESPACE])
+        client = RingClient(peer, owner, self._shown_pid(peer), ring, self._recorder.started_at)
+        for other in self._rings.values():
+            if peer.pid and other.peer.pid == peer.pid:
+                min(other, client, key=lambda each: each.ring[Word.CREATED]).end()  # it called exec
         self._rings[ring.key] = client
         self._admit(client)
         self._watch(client)
@@ -115,7 +130,7 @@ class Roster:
         description: tuple[list[str], dict[str, str]] = [], {}
         with anyio.move_on_after(_PROC_TIMEOUT):
             description = await self._read_proc(_describe, peer.pid)
-        self._check_room(peer)
+        self._quota.add_client(peer.uid)
         alias = next(self._numbers) if self.of_pid(peer.pid) else 0
         client = FrameClient(
             peer, self._access.owner(peer), self._shown_pid(peer), alias, self._wake
@@ -123,7 +138,7 @@ class Roster:
         client.describe(*description)
         if twin := next((c for c in self.clients if c.peer == peer and peer.pid), None):
             client.gauges.process = twin.process
-        client.cut = self.not_before()
+        client.cut = self._recorder.started_at
         self._admit(client)
         return client
 
@@ -135,14 +150,9 @@ class Roster:
     def _shown_pid(self, peer: Peer) -> int:
         return peer.pid or _FIRST_UNSEEN_PID + next(self._numbers) % 500_000
 
-    def _check_room(self, peer: Peer) -> None:
-        if self._per_user[peer.uid] >= MAX_CLIENTS_PER_USER:
-            raise Error(f"user {peer.uid} has {MAX_CLIENTS_PER_USER} clients, which is the limit")
-
     def _admit(self, client: Client) -> None:
-        self._per_user[client.peer.uid] += 1
         self.clients += (client,)
-        self.on_admit(client)
+        client.set_recording(self._recorder.recording)
         self._wake()
 
     def _watch(self, client: RingClient) -> None:
@@ -151,7 +161,7 @@ class Roster:
             return
         if (pidfd := peers.open_pidfd(client.peer.pid)) is not None:
             self._pidfds[client] = pidfd
-        if not _is_running(client.peer):
+        if self._has_died(client) or _is_reused(client.peer):
             client.end()
         self._watchers[client] = anyio.CancelScope()
         self._tasks.start_soon(self._wait_for_end, client, self._watchers[client])
@@ -181,11 +191,13 @@ class Roster:
     def notice_deaths(self) -> None:
         """Now, not when the loop gets round to it."""
         for client in self._rings.values():
-            if client in self._pidfds:
-                if peers.has_exited(self._pidfds[client]):
-                    client.end()
-            elif client.peer.pid and not _is_running(client.peer):
+            if self._has_died(client):
                 client.end()
+
+    def _has_died(self, client: RingClient) -> bool:
+        if client in self._pidfds:
+            return peers.has_exited(self._pidfds[client])
+        return client.peer.pid != 0 and not _is_running(client.peer)
 
     def sweep(self) -> list[Client]:
         """Let go of the clients that the recorder has finished with."""
@@ -193,17 +205,27 @@ class Roster:
         if done:
             self.clients = tuple(client for client in self.clients if not client.is_done)
         for client in done:
-            self._per_user[client.peer.uid] -= 1
+            self._quota.clients[client.peer.uid] -= 1
             if isinstance(client, RingClient):
                 del self._rings[client.ring.key]
+                self._manager.unstore(_stored_name(client))
             if scope := self._watchers.pop(client, None):
                 scope.cancel()
         return done
 
 
+def _stored_name(client: RingClient) -> str:
+    return systemd.ring_name(client.ring.key, client.peer, client.owner)
+
+
+def _is_reused(peer: Peer) -> bool:
+    return peer.started is not None and peers.start_time(peer.pid) not in (None, peer.started)
+
+
 def _is_running(peer: Peer) -> bool:
+    """For kernels that have no pidfd."""
     try:
-        is_same = peer.started is None or peers.start_time(peer.pid) == peer.started
+        is_same = not _is_reused(peer)
         process = psutil.Process(peer.pid)
         # A main thread that has exited is a zombie while the others go on.
         return is_same and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)

@@ -5,8 +5,7 @@ import logging
 import os
 import socket
 import stat
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,14 +14,13 @@ from anyio.abc import TaskGroup
 
 from profd import config, control
 from profd.daemon import peers
-from profd.daemon.connection import Answer, Connection
+from profd.daemon.connection import Connection, Services
+from profd.daemon.fairness import Quota
 from profd.daemon.peers import Access
-from profd.daemon.roster import MAX_CLIENTS_PER_USER, Roster
 from profd.errors import Error
 
 log = logging.getLogger(__name__)
 
-MAX_CONNECTIONS_PER_USER = MAX_CLIENTS_PER_USER + 64
 _BACKLOG = 4096
 _LONGEST_PATH = 107
 _SETTLE_TIMEOUT = 5.0
@@ -42,7 +40,9 @@ def _claim(path: Path, system: bool) -> None:
     """The lock settles a race between two daemons, and the kernel drops it when we die."""
     if len(os.fsencode(path)) > _LONGEST_PATH:
         raise Error(f"the socket's path is longer than Linux's {_LONGEST_PATH} bytes: {path}")
-    path.parent.mkdir(0o755 if system else 0o700, parents=True, exist_ok=True)
+    if not path.parent.is_dir():
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.parent.chmod(0o755 if system else 0o700)
     if path == config.user_socket() and not control.is_own_folder(path.parent):
         raise Error(f"{path.parent} is not your own folder; remove it, or set XDG_RUNTIME_DIR")
     lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -83,16 +83,15 @@ class Server:
         self,
         listener: socket.socket,
         access: Access,
-        roster: Roster,
+        quota: Quota,
+        services: Services,
         tasks: TaskGroup,
-        wake: Callable[[], None],
     ) -> None:
         listener.setblocking(False)
         self.connections: set[Connection] = set()
-        self.answer: Answer
-        self._listener, self._access, self._roster = listener, access, roster
-        self._tasks, self._wake = tasks, wake
-        self._per_user: Counter[int] = Counter()
+        self._listener, self._access, self._quota = listener, access, quota
+        self._services, self._tasks = services, tasks
+        self._refusal: str | None = None
         self._failure: str | None = None
 
     async def run(self) -> None:
@@ -109,7 +108,7 @@ class Server:
         with anyio.move_on_after(_SETTLE_TIMEOUT if patient else _SETTLE_TIMEOUT / 20):
             while tests := [is_handled for is_handled in tests if not is_handled()]:
                 await anyio.sleep(0.001)
-        self._roster.notice_deaths()
+        self._services.roster.notice_deaths()
 
     def _accept_waiting(self, limit: int) -> None:
         for _ in range(limit):
@@ -128,19 +127,20 @@ class Server:
 
     def _welcome(self, sock: socket.socket) -> None:
         peer = peers.identify(sock)
-        connection = Connection(sock, peer, self._roster, self.answer, self._wake)
-        if not self._access.admits(peer):
-            connection.refuse("this daemon is another user's")
-        elif self._per_user[peer.uid] >= MAX_CONNECTIONS_PER_USER:
-            connection.refuse(
-                f"you have {MAX_CONNECTIONS_PER_USER} connections, which is the limit"
-            )
-        else:
-            self._per_user[peer.uid] += 1
-            self.connections.add(connection)
-            self._tasks.start_soon(self._serve, connection)
+        connection = Connection(sock, peer, self._services)
+        try:
+            if not self._access.admits(peer):
+                raise Error("this daemon is another user's")
+            self._quota.add_connection(peer.uid)
+        except Error as error:
+            if str(error) != self._refusal:
+                log.warning("refused a connection: %s", error)
+            self._refusal = str(error)
+            connection.refuse(self._refusal)
+            sock.close()
             return
-        sock.close()
+        self.connections.add(connection)
+        self._tasks.start_soon(self._serve, connection)
 
     async def _serve(self, connection: Connection) -> None:
         try:
@@ -150,5 +150,5 @@ class Server:
                 "dropped the connection of pid %d; this is a bug in profd", connection.peer.pid
             )
         finally:
-            self._per_user[connection.peer.uid] -= 1
+            self._quota.connections[connection.peer.uid] -= 1
             self.connections.remove(connection)

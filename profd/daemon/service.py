@@ -14,18 +14,22 @@ from anyio.abc import TaskGroup
 
 from profd.daemon import requests
 from profd.daemon.client import Client
-from profd.daemon.known_rings import KnownRings
+from profd.daemon.connection import Services
+from profd.daemon.fairness import Quota, Turns
+from profd.daemon.histograms import Histograms
+from profd.daemon.known_rings import KnownRings, State
 from profd.daemon.peers import Access, group_id
 from profd.daemon.recorder import Recorder
 from profd.daemon.roster import Roster
 from profd.daemon.server import Server
 from profd.daemon.settings import Settings
+from profd.daemon.status import status_line
 from profd.daemon.storage import Storage
+from profd.daemon.systemd import Manager
 from profd.errors import Error
 from profd.events import Loss
 from profd.sources.gauges import Gauges
 from profd.sources.gpu.monitor import GpuMonitor
-from profd.sources.host import HostMeter
 from profd.trace.folder import host_name
 
 log = logging.getLogger(__name__)
@@ -41,47 +45,60 @@ class Service:
         self,
         settings: Settings,
         access: Access,
+        manager: Manager,
         listener: socket.socket,
         tasks: TaskGroup,
         private: bool,
     ) -> None:
         config = settings.current
-        self.settings, self.access = settings, access
-        self._tasks = tasks
+        self.settings, self.access, self._manager, self._tasks = settings, access, manager, tasks
+        self.recorder_busy_since: float | None = None
         self._woken = anyio.Event()
         self._recorder_lock = anyio.Lock()
         self._recorder_thread = anyio.CapacityLimiter(1)
+        self._clients_to_record: tuple[Client, ...] = ()
         access.admin_gid = group_id(config.admin_group) if access.system else None
+        histograms = self._serve_metrics(config.metrics_address)
 
-        self.storage = Storage(config, private, access.admin_gid)
+        self.storage = Storage(config, access, private, must_work=not manager.listener)
         self._known_rings = KnownRings(self.storage.path)
-        inherited = self._known_rings.load()
-        unfinished = self.storage.unfinished()
-        for writer in unfinished:
-            inherited.cursors |= {
-                k: c for k, c in writer.summary.cursors.items() if k in inherited.rings
-            }
-        self._known_rings.save(inherited)  # first, since a repaired file is not looked at again
-        self.storage.repair(unfinished)
-
-        self.roster = Roster(access, tasks, inherited, self.wake)
+        inherited = self._recover()
         self.gpus = GpuMonitor(host_name(), config.gpu_period, self._memory_gauges)
         self.recorder = Recorder(
             config,
             self.storage,
             access.own,
-            HostMeter(host_name()),
             self.gpus,
             lambda: self._clients_to_record,
             settings.of_program,
+            histograms,
         )
-        self._clients_to_record: tuple[Client, ...] = ()
-        self.roster.not_before = lambda: self.recorder.started_at
-        self.roster.on_admit = lambda client: client.set_recording(self.recorder.recording)
-        self.server = Server(listener, access, self.roster, tasks, self.wake)
-        self.server.answer = partial(requests.answer, self)
+        quota = Quota()
+        self.roster = Roster(access, quota, self.recorder, manager, inherited, tasks, self.wake)
+        turns = Turns(self._recorder_lock.locked)
+        services = Services(self.roster, partial(requests.answer, self), self.wake, turns)
+        self.server = Server(listener, access, quota, services, tasks)
         for known in self.roster.take_back():
             self.recorder.losses[known.owner].add(known.process, Loss.ring_gone, 1)
+
+    def _serve_metrics(self, address: str) -> Histograms | None:
+        if not address:
+            return None
+        from profd.daemon import metrics  # most daemons need not load Prometheus's library
+
+        histograms = Histograms()
+        self._tasks.start_soon(metrics.serve, metrics.listen(address), self, histograms)
+        return histograms
+
+    def _recover(self) -> State:
+        state = self._known_rings.load()
+        unfinished = self.storage.unfinished()
+        for writer in unfinished:
+            cursors = writer.summary.cursors
+            state.cursors |= {key: cursors[key] for key in cursors.keys() & state.rings.keys()}
+        self._known_rings.save(state)  # first, since a repaired file is not looked at again
+        self.storage.repair(unfinished)
+        return state
 
     def wake(self) -> None:
         self._woken.set()
@@ -103,9 +120,11 @@ class Service:
                 self._known_rings.save(state)
                 return work(*args)
 
+            self.recorder_busy_since = time.monotonic()
             try:
                 return await anyio.to_thread.run_sync(in_thread, limiter=self._recorder_thread)
             finally:
+                self.recorder_busy_since = None
                 self._let_go()
 
     def _let_go(self) -> None:
@@ -122,7 +141,7 @@ class Service:
         config = self.settings.current
         if self.access.system:
             gid = await anyio.to_thread.run_sync(group_id, config.admin_group)
-            self.access.admin_gid = self.storage.admin_gid = gid
+            self.access.admin_gid = gid
         self.gpus.set_period(config.gpu_period)
         await self.record(self.recorder.configure, config)
         self.wake()
@@ -166,11 +185,16 @@ class Service:
             )
             log.info("listening on %s; %s", self.settings.current.socket, state)
             log.info("traces go to %s", self.storage.path)
+            self._manager.notify("READY=1")
+            self._tasks.start_soon(self._manager.keep_informed, partial(status_line, self))
             on_ready()
             async for received in signals:
                 if received != signal.SIGHUP:
                     break
+                self._manager.notify("RELOADING=1")
                 await self._reload()
+                self._manager.notify("READY=1")
+            self._manager.notify("STOPPING=1", "STATUS=finishing the traces")
             await self.server.settle()
             await self.record(self.recorder.close)
             await self.record(lambda: None)  # saves the rings without those that have ended

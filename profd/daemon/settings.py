@@ -5,14 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from profd import config
-from profd.config import SETTINGS, Config
+from profd.config import SETTINGS
 from profd.daemon.client import Client
 from profd.errors import UsageError
 
 
 class Settings:
-    def __init__(self, sources: config.Sources, loaded: Config) -> None:
-        self.current = loaded
+    def __init__(self, sources: config.Sources) -> None:
+        self.current, self.system = sources.load(), sources.system
         self._sources = sources
         self._changed: dict[str, Any] = {}
 

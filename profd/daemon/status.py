@@ -1,6 +1,7 @@
 """The reply to `status`. It reads live state only, so it works while the disk does not."""
 
 import contextlib
+import math
 import os
 import time
 from collections import Counter
@@ -11,12 +12,14 @@ from profd.daemon.client import Client
 from profd.daemon.peers import Owner
 from profd.events import Loss
 from profd.sources.gpu.monitor import Gpu
+from profd.text import count
 from profd.trace.folder import span_of
 from profd.trace.format import VERSION
 
 if TYPE_CHECKING:
     from profd.daemon.service import Service
 
+_STALL = 10.0
 _MOST_OPEN_RANGES = 20_000  # in one reply; the oldest of each client are kept
 
 
@@ -33,7 +36,7 @@ def _client(client: Client, most_ranges: int) -> dict[str, Any]:
         "uid": client.owner.uid,
         "open_count": len(batch),
         "open_ranges": ranges,
-        "lost": {cause.name: count for cause, count in client.lost.copy().items()},
+        "lost": {cause.name: number for cause, number in client.lost.copy().items()},
         "warnings": client.complaints,
     }
 
@@ -50,6 +53,34 @@ def _unconnected(gpu: Gpu, service: "Service", viewer: Owner | None) -> list[dic
     return processes
 
 
+def losses_of(service: "Service", viewer: Owner | None) -> Counter[str]:
+    lost: Counter[str] = Counter()
+    for owner, losses in service.recorder.losses.copy().items():
+        if viewer in (None, owner):
+            lost.update(losses.totals.copy())
+    return lost
+
+
+def _disk_problem(service: "Service") -> str | None:
+    waited = time.monotonic() - (service.recorder_busy_since or math.inf)
+    if waited > _STALL:
+        return f"the recorder has been waiting for {service.storage.path} for {waited:.0f} s"
+    failures = (stream.output.failure for stream in service.recorder.streams.values())
+    return next(filter(None, failures), None)
+
+
+def status_line(service: "Service") -> str:
+    """For `systemctl status`."""
+    parts = [
+        "recording" if service.recorder.recording else "not recording",
+        count(len(service.roster.clients), "client"),
+        service.gpus.problem or count(sum(g.is_present for g in service.gpus.gpus.values()), "GPU"),
+        f"{lost:,} lost" if (lost := losses_of(service, None).total()) else None,
+        _disk_problem(service),
+    ]
+    return "; ".join(filter(None, parts))
+
+
 def status(service: "Service", viewer: Owner | None) -> dict[str, Any]:
     """`viewer` sees only their own; None sees all."""
     recorder, config = service.recorder, service.settings.current
@@ -58,17 +89,16 @@ def status(service: "Service", viewer: Owner | None) -> dict[str, Any]:
         for client in service.roster.clients
         if viewer in (None, client.owner) and client.ended_at is None
     ]
-    lost: Counter[str] = Counter()
-    for owner, losses in recorder.losses.copy().items():
-        if viewer in (None, owner):
-            lost.update(losses.totals.copy())
+    lost = losses_of(service, viewer)
     traces = [t for t in service.storage.traces if not viewer or t.owner == viewer.folder]
-    failures = (stream.output.failure for stream in recorder.streams.values())
+    total_size = sum(trace.size for trace in service.storage.traces)
     return {
         "recording": recorder.recording,
         "version": VERSION,
         "pid": os.getpid(),
         "socket": str(config.socket),
+        "admin": viewer is None,
+        "admin_group": config.admin_group,
         "clients": [_client(client, _MOST_OPEN_RANGES // len(clients) + 8) for client in clients],
         "gpus": [
             gpu.describe() | {"unconnected": _unconnected(gpu, service, viewer)}
@@ -84,6 +114,8 @@ def status(service: "Service", viewer: Owner | None) -> dict[str, Any]:
             "files": len(traces),
             "bytes": sum(trace.size for trace in traces),
             "oldest": span_of(traces[0].path)[0] if traces else None,
-            "problem": next(filter(None, failures), None),
+            "free_bytes": service.storage.free_bytes,
+            "room_to_grow": max(config.max_total_size - total_size, 0),
+            "problem": _disk_problem(service),
         },
     }

@@ -1,15 +1,17 @@
 """The daemon's folder: its files in progress, what a killed predecessor left, and retention."""
 
 import contextlib
+import errno
 import hashlib
 import logging
 import os
+import shutil
 import time
 from collections.abc import Collection
 from pathlib import Path
 
 from profd.config import Config
-from profd.daemon.peers import Owner, boot_id
+from profd.daemon.peers import Access, Owner, boot_id
 from profd.errors import Error
 from profd.trace import folder
 from profd.trace.folder import StoredTrace
@@ -23,19 +25,25 @@ LATEST_ARRIVAL = 7 * 86400 * 10**9
 
 
 class Storage:
-    def __init__(self, config: Config, private: bool, admin_gid: int | None) -> None:
-        self.admin_gid = admin_gid
+    def __init__(self, config: Config, access: Access, private: bool, must_work: bool) -> None:
+        """Unless it `must_work`, a folder that cannot be written is one more fault to ride out."""
         self.traces: list[StoredTrace] = []
-        self._private = private
+        self.free_bytes: int | None = None
+        self._access, self._private = access, private
         socket_hash = hashlib.sha256(os.fsencode(config.socket)).hexdigest()[:8]
         stem = folder.private_stem() if private else f"{folder.host_name()}-{socket_hash}"
+        self.path = config.output_dir / stem
         try:
             self.path = folder.claim(config.output_dir, stem)
+            self.path.chmod(0o755 if access.system else 0o700)
         except OSError as error:
-            raise Error(
+            problem = (
                 f"cannot write traces to {config.output_dir}: {error.strerror}. "
-                "Set output_dir to a folder that this user can write"
-            ) from None
+                "Set output_dir to a folder that the daemon's user can write"
+            )
+            if must_work and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise Error(problem) from None
+            log.error("%s", problem)
 
     def unfinished(self) -> list[TraceWriter]:
         """The files that a killed daemon was writing, each up to its last commit."""
@@ -72,6 +80,8 @@ class Storage:
         self._make_folder(writer.path.parent)
         path = folder.final_path(writer)
         writer.finish(path)
+        with contextlib.suppress(OSError):
+            self.traces = [*self.traces, StoredTrace.at(path)]
         return path
 
     def _make_folder(self, path: Path) -> Path:
@@ -81,21 +91,25 @@ class Storage:
         return path
 
     def _share_with_admins(self, path: Path, mode: int) -> None:
-        if self.admin_gid is not None:
+        if self._access.admin_gid is not None:
             with contextlib.suppress(OSError):  # then they read through the socket, like everyone
-                os.chown(path, -1, self.admin_gid)
+                os.chown(path, -1, self._access.admin_gid)
                 path.chmod(mode)
 
-    def delete_expired(self, config: Config, keep: Collection[Path]) -> None:
+    def rescan(self) -> None:
         """Private daemons come and go, so each looks after the folders of them all."""
-        folders = folder.private_folders(self.path.parent) if self._private else [self.path]
-        try:
-            traces = folder.stored_traces(folders)
-        except OSError:
-            return
-        doomed = set(folder.expired(traces, config.max_total_size, config.max_age, keep))
+        with contextlib.suppress(OSError):
+            folders = folder.private_folders(self.path.parent) if self._private else [self.path]
+            self.traces = folder.stored_traces(folders)
+
+    def delete_expired(self, config: Config, keep: Collection[Path]) -> None:
+        doomed = set(folder.expired(self.traces, config.max_total_size, config.max_age, keep))
         for trace in doomed:
             with contextlib.suppress(OSError):
                 trace.path.unlink()
                 trace.path.parent.rmdir()  # if it was that owner's last
-        self.traces = [trace for trace in traces if trace not in doomed]
+        self.traces = [trace for trace in self.traces if trace not in doomed]
+        try:
+            self.free_bytes = shutil.disk_usage(self.path).free
+        except OSError:
+            self.free_bytes = None

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from profd.config import Config
 from profd.daemon.client import Client, fitting
+from profd.daemon.histograms import Histograms
 from profd.daemon.losses import Losses
 from profd.daemon.output import Buffer, FileOutput
 from profd.daemon.peers import Owner
@@ -25,6 +26,7 @@ class Stream:
         storage: Storage,
         losses: Losses,
         shared: Callable[[Owner], list[Gauges]],
+        histograms: Histograms | None,
     ) -> None:
         self.owner, self.losses = owner, losses
         self.clients: list[Client] = []
@@ -32,7 +34,7 @@ class Stream:
         self.finished: list[Path] = []  # the recorder takes these
         self.period_began = time.monotonic()
         self._buffer = Buffer(losses.add)
-        self._shared = shared
+        self._shared, self._histograms = shared, histograms
         self._quiet_until = time.monotonic_ns()
 
     @property
@@ -64,6 +66,9 @@ class Stream:
             if own or losses or had_backlog or client.is_done:
                 cursors |= client.cursors()
                 moved.append(client)
+            if self._histograms:
+                for batch in own:
+                    self._histograms.observe(self.owner.uid, batch)
             batches += own + client.gauges.changes()
 
         if not config.continuous_dump:

@@ -9,6 +9,9 @@ from pathlib import Path
 from profd import identity
 from profd.client import _native
 
+# The installed package, even where a checkout's sources shadow it.
+INSTALLED = Path(_native.__file__).parent.parent
+
 
 def choose_job(environment: Mapping[str, str]) -> str:
     return identity.job_of(environment) or time.strftime("%m%d-%H%M%S-") + secrets.token_hex(2)
@@ -26,5 +29,5 @@ def recording_environment(base: Mapping[str, str], socket: Path, job: str) -> di
         "PROFD_SOCKET": str(socket.absolute()),
         "PROFD_JOB": job,
         "PYTHONPATH": os.pathsep.join([startup, *(entry for entry in others if entry != startup)]),
-        "_PROFD_LIBRARY": str(Path(_native.__file__).with_name("libprofd.so.1")),
+        "_PROFD_LIBRARY": str(INSTALLED / "client/libprofd.so.1"),
     }

@@ -3,12 +3,13 @@
 output_dir/HOST-DAEMON/OWNER/FILE_NAME-HOST-START-END-ID.json.gz
 """
 
+import contextlib
 import fcntl
 import itertools
 import os
 import re
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable
 from datetime import datetime
 from pathlib import Path
@@ -17,6 +18,7 @@ from typing import NamedTuple
 from profd.trace.writer import TraceWriter
 
 PARTIAL = ".partial"
+MAX_FILES = 100_000
 _TIME = r"\d{8}T\d{6}\.\d{3}Z"
 _FINISHED = re.compile(rf".+-{_TIME}-{_TIME}-[0-9a-f]{{4}}\.json(\.gz)?")
 
@@ -77,10 +79,12 @@ class StoredTrace(NamedTuple):
     modified: float
     size: int
     path: Path
+    owner: str  # its folder: uid-N, or uid-N-in-CONTAINER
 
-    @property
-    def owner(self) -> str:
-        return self.path.parent.name
+    @classmethod
+    def at(cls, path: Path) -> "StoredTrace":
+        status = path.lstat()
+        return cls(status.st_mtime, status.st_size, path, path.parent.name)
 
 
 def span_of(path: str | Path) -> tuple[float, float]:
@@ -93,13 +97,23 @@ def stored_traces(daemon_folders: Iterable[Path]) -> list[StoredTrace]:
     """The finished traces, oldest first."""
     traces = []
     for path in itertools.chain.from_iterable(each.glob("*/*") for each in daemon_folders):
-        if _FINISHED.fullmatch(path.name):
-            try:
-                status = path.lstat()
-            except OSError:
-                continue
-            traces.append(StoredTrace(status.st_mtime, status.st_size, path))
+        if is_finished_trace(path):
+            with contextlib.suppress(OSError):
+                traces.append(StoredTrace.at(path))
     return sorted(traces)
+
+
+def is_finished_trace(path: Path) -> bool:
+    return _FINISHED.fullmatch(path.name) is not None
+
+
+def _largest(amounts: Counter[str]) -> str:
+    """The user who has the most, then their largest owner: containers earn no extra share."""
+    by_user: Counter[str] = Counter()
+    for owner, amount in amounts.items():
+        by_user[owner.partition("-in-")[0]] += amount
+    ((user, _),) = by_user.most_common(1)
+    return next(owner for owner, _ in amounts.most_common() if owner.partition("-in-")[0] == user)
 
 
 def expired(
@@ -108,16 +122,17 @@ def expired(
     """Those past the age, then the oldest of whichever owner has the most, until the rest fit."""
     oldest_kept = time.time() - max_age
     doomed = [trace for trace in traces if trace.modified < oldest_kept]
-    sizes: defaultdict[str, int] = defaultdict(int)
-    candidates: defaultdict[str, list[StoredTrace]] = defaultdict(list)
-    for trace in reversed(traces[len(doomed) :]):
-        sizes[trace.owner] += trace.size
-        if trace.path not in keep:
-            candidates[trace.owner].append(trace)
-    while sizes and sum(sizes.values()) > max_total_size:
-        owner = max(sizes, key=sizes.__getitem__)
-        if not candidates[owner]:
+    sizes: Counter[str] = Counter()
+    remaining: defaultdict[str, deque[StoredTrace]] = defaultdict(deque)
+    for trace in traces:
+        if trace.modified >= oldest_kept:
+            sizes[trace.owner] += trace.size
+            remaining[trace.owner].append(trace)
+    while (is_too_big := sizes.total() > max_total_size) or len(traces) - len(doomed) > MAX_FILES:
+        counts = Counter({owner: len(each) for owner, each in remaining.items()})
+        owner = _largest(sizes if is_too_big else counts)
+        if remaining[owner][0].path in keep:
             break  # its newest file may not cost another owner their history
-        doomed.append(candidates[owner].pop())
+        doomed.append(remaining[owner].popleft())
         sizes[owner] -= doomed[-1].size
     return doomed

@@ -56,6 +56,7 @@ class GpuMonitor:
         self._host, self._period = host, period
         self._gauges_of_client = gauges_of_client
         self._polling = anyio.CancelScope()
+        self.poller_pid: int | None = None
         self._pipe: FileIO | None = None
         self._partial_line, self._heard_at = b"", 0.0
 
@@ -98,10 +99,11 @@ class GpuMonitor:
                 child = await anyio.open_process(
                     command, stdout=stdout, stderr=None, cwd="/", start_new_session=True
                 )
+            self.poller_pid = child.pid
             try:
                 await self._listen(pipe)
             finally:
-                self._pipe = None
+                self._pipe = self.poller_pid = None
                 with anyio.CancelScope(shield=True):
                     await _stop(child)
         await child.aclose()  # one that is stuck in the driver gets no replacement until it exits

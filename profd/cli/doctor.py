@@ -1,0 +1,168 @@
+"""Check what works on this host, and say how to fix what does not. Exits with 1 if a check fails.
+
+example:
+  profctl doctor
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from profd import config, control, protocol
+from profd.errors import Error, NoDaemonError
+from profd.sources.gpu.report import Report
+from profd.text import count, printable
+from profd.units import about_size
+
+_DRIVER_TIMEOUT = 20
+_LEAST_FREE = 10**8
+Status = dict[str, Any]
+
+
+class Finding(NamedTuple):
+    verdict: str  # ok, note or FAIL
+    text: str
+    fix: str = ""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def _settings() -> tuple[config.Config, Finding]:
+    sources = config.Sources(system=os.geteuid() == 0)
+    try:
+        return sources.load(), Finding("ok", str(sources.file() or "the defaults"))
+    except Error as error:
+        fix = "correct it: a daemon will not start with it"
+        return config.defaults(sources.system), Finding("FAIL", str(error), fix)
+
+
+def _socket() -> tuple[Status | None, Finding]:
+    try:
+        with control.Daemon() as daemon:
+            status = daemon.ask(protocol.Status(), control.QUICK_TIMEOUT)
+    except NoDaemonError as error:
+        text = str(error).partition(". Start one")[0]
+        fix = "`profctl install-service [--user]`, or run `profd`; `profctl run` needs neither"
+        if "permission denied" in text:
+            fix = "that daemon is another user's, or its folder is closed to you; run your own"
+        return None, Finding("FAIL", text, fix)
+    except Error as error:
+        return None, Finding("FAIL", str(error), "see its log, and restart it")
+    text = f"profd {status['version']} answers at {daemon.path}"
+    if status["version"] != version("profd"):
+        return status, Finding(
+            "note", text, f"this is {version('profd')}: restart it after an upgrade"
+        )
+    if not status["recording"]:
+        return status, Finding("note", f"{text}, but is not recording", "`profctl start`")
+    return status, Finding("ok", text)
+
+
+def _permissions(status: Status | None) -> Finding:
+    if not status:
+        return Finding("note", "unknown without a daemon")
+    if status["admin"]:
+        return Finding("ok", "you may control the daemon and read all its traces")
+    fix = (
+        f"for more, join the group {status['admin_group']}, and log in again outside any container"
+    )
+    return Finding("note", "you may record, and read and dump your own traces", fix)
+
+
+def _disk(status: Status | None, settings: config.Config) -> Finding:
+    fix = "free some space there, or set output_dir to a folder that the daemon's user can write"
+    if status:
+        traces = status["traces"]
+        if traces["problem"]:
+            return Finding("FAIL", traces["problem"], fix)
+        folder, free, wanted = traces["folder"], traces["free_bytes"], traces["room_to_grow"]
+    else:
+        folder, wanted = settings.output_dir, settings.max_total_size
+        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+        if not os.access(nearest, os.W_OK | os.X_OK) or not nearest.is_dir():
+            return Finding("FAIL", f"cannot write {folder}", fix)
+        free = shutil.disk_usage(nearest).free
+    if free is None:
+        return Finding("FAIL", f"the daemon cannot see {folder}", fix)
+    text = f"{folder} has {about_size(free)} free"
+    if free < min(_LEAST_FREE, wanted):
+        return Finding("FAIL", text, fix)
+    if free < wanted:
+        return Finding("note", f"{text}, less than traces may yet take", "lower max_total_size")
+    return Finding("ok", text)
+
+
+def _ask_driver() -> tuple[int, str | None]:
+    """In a child, which can be left behind if the driver hangs."""
+    command = [sys.executable, "-m", "profd.sources.gpu.poller", "1"]
+    poller = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, cwd="/")
+    try:
+        output, _ = poller.communicate(timeout=_DRIVER_TIMEOUT)
+        report = msgspec.json.decode(output.partition(b"\n")[0], type=Report)
+    except subprocess.TimeoutExpired:
+        poller.terminate()
+        return 0, f"NVML has not answered for {_DRIVER_TIMEOUT} s: the driver may be hung"
+    except ValueError:
+        return 0, "the poller ended unexpectedly"
+    return len(report.gpus or ()), report.problem
+
+
+def _driver(status: Status | None) -> Finding:
+    if status and status["gpu_problem"] != "starting":
+        failures = (
+            f"GPU {gpu['index']}: {gpu['failure']}" for gpu in status["gpus"] if gpu["failure"]
+        )
+        gpus, problem = len(status["gpus"]), status["gpu_problem"] or next(failures, None)
+    else:
+        gpus, problem = _ask_driver()
+    if not problem:
+        return Finding("ok", f"NVML reports {count(gpus, 'GPU')}")
+    if problem.startswith("turned off"):
+        return Finding("note", problem, "`profctl config gpu_period=100ms`")
+    if problem.startswith("no NVIDIA driver") and not Path("/dev/nvidiactl").exists():
+        fix = "if this host has a GPU, install its driver; in a container, pass the GPUs in"
+        return Finding("note", problem, fix)
+    fix = "get `nvidia-smi` working for the daemon's user (`dmesg` may say why), then restart profd"
+    return Finding("FAIL", problem, fix)
+
+
+def _sampler(status: Status | None) -> Finding:
+    if not status:
+        return Finding("note", "unknown without a daemon")
+    backend, reason = status["sampler"]["backend"], status["sampler"]["reason"]
+    return Finding("note" if reason else "ok", f"{backend}: {reason}" if reason else backend)
+
+
+def _findings() -> Iterator[tuple[str, Finding]]:
+    settings, finding = _settings()
+    yield "settings", finding
+    status, finding = _socket()
+    yield "socket", finding
+    yield "permissions", _permissions(status)
+    yield "disk", _disk(status, settings)
+    yield "driver", _driver(status)
+    yield "sampler", _sampler(status)
+    for cause, number in status["lost"].items() if status else ():
+        assert status
+        yield "losses", Finding("note", f"{number:,} to {cause}", status["loss_advice"][cause])
+
+
+def run(arguments: argparse.Namespace) -> None:
+    failed = 0
+    for check, finding in _findings():
+        print(f"{finding.verdict:<6}{check:<13}{printable(finding.text)}", flush=True)
+        if finding.fix:
+            print(f"{'':<19}-> {printable(finding.fix)}")
+        failed += finding.verdict == "FAIL"
+    if failed:
+        raise Error(f"{count(failed, 'check')} failed")

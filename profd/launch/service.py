@@ -1,0 +1,152 @@
+"""Installing the systemd units for this copy of profd."""
+
+import grp
+import os
+import pwd
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from profd import config
+from profd.errors import Error
+from profd.launch.environment import INSTALLED
+
+_SHIPPED = INSTALLED / "systemd"
+_ACCOUNT = "profd"
+_UNITS = ("profd.socket", "profd.service")
+
+
+def _quoted(word: object) -> str:
+    """For a unit file, where % begins a specifier."""
+    text = str(word).replace("%", "%%")
+    return (
+        text
+        if re.fullmatch(r"[\w/.%+@-]+", text)
+        else '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
+    )
+
+
+class Installer:
+    def __init__(self, system: bool, say: Callable[[str], None]) -> None:
+        self._system, self._say = system, say
+        self._scope = [] if system else ["--user"]
+        self._settings_file = config.default_file(system)
+        self._unit_folder = Path("/etc/systemd/system")
+        if not system:
+            self._unit_folder = self._settings_file.parent.with_name("systemd") / "user"
+
+    def install(self) -> Path:
+        """Returns the socket. Nothing is written until systemd and the settings are found sound."""
+        self._check_systemd()
+        settings = config.Sources(self._system).load(environment={})
+        if self._system:
+            self._create_account()
+            self._check_account_can_run_profd()
+            self._prepare_output_dir(settings.output_dir)
+        if not self._settings_file.exists():
+            self._write(self._settings_file, (_SHIPPED / "config.toml").read_text())
+        socket_has_changed = self._write(self._unit_folder / _UNITS[0], self._socket_unit(settings))
+        self._write(self._unit_folder / _UNITS[1], self._service_unit(settings))
+        self._systemctl("daemon-reload")
+        self._systemctl("enable", "--quiet", *_UNITS)
+        if socket_has_changed:  # else only restart, which keeps the clients' stored memory
+            self._systemctl("stop", *_UNITS)
+        self._systemctl("restart", _UNITS[1])
+        return settings.socket
+
+    def _check_systemd(self) -> None:
+        if self._system and os.geteuid() != 0:
+            raise Error("the system service needs root: use sudo, or install your own with --user")
+        if not shutil.which("systemctl") or not Path("/run/systemd/system").is_dir():
+            raise Error("systemd is not running here; run `profd` under your own supervisor")
+        if subprocess.run(
+            ["systemctl", *self._scope, "show-environment"], capture_output=True
+        ).returncode:
+            raise Error(
+                "cannot reach your systemd: log in directly, not through su, "
+                "or ask for `loginctl enable-linger`"
+            )
+
+    def _run(self, *command: str, hint: str = "") -> None:
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode:
+            reason = result.stderr.strip().partition("\n")[0]
+            raise Error(f"`{' '.join(command)}` failed: {reason}{hint}")
+        self._say(f"ran {' '.join(command)}")
+
+    def _systemctl(self, *words: str) -> None:
+        hint = f" See `{' '.join(['journalctl', *self._scope])} -u profd`"
+        self._run("systemctl", *self._scope, *words, hint=hint)
+
+    def _write(self, path: Path, text: str) -> bool:
+        """Returns whether it replaced something different."""
+        try:
+            before = path.read_text() if path.exists() else None
+            if before == text:
+                self._say(f"kept {path}")
+                return False
+            if not path.parent.exists():
+                path.parent.mkdir(parents=True)
+                path.parent.chmod(0o755)
+            path.write_text(text)
+            path.chmod(0o644)
+        except OSError as error:
+            raise Error(f"cannot write {path}: {error.strerror}") from None
+        self._say(f"wrote {path}")
+        return before is not None
+
+    def _create_account(self) -> None:
+        path = Path("/etc/sysusers.d/profd.conf")
+        self._write(path, (_SHIPPED / "sysusers.conf").read_text())
+        self._run("systemd-sysusers", str(path))
+
+    def _check_account_can_run_profd(self) -> None:
+        command = [sys.executable, "-c", "import profd.daemon.service"]
+        try:
+            result = subprocess.run(
+                command,
+                user=_ACCOUNT,
+                group=_ACCOUNT,
+                extra_groups=[],
+                cwd="/",
+                env={},
+                capture_output=True,
+            )
+            if not result.returncode:
+                return
+        except OSError:
+            pass
+        raise Error(
+            f"the user {_ACCOUNT} cannot run {os.path.realpath(sys.executable)} with the profd in "
+            f"{INSTALLED}, as happens in a private home folder. Install it where all may read, as "
+            "with `/usr/bin/python3 -m venv /opt/profd && /opt/profd/bin/pip install .`"
+        )
+
+    def _prepare_output_dir(self, path: Path) -> None:
+        if path != config.Config.output_dir and not path.exists():
+            try:
+                path.mkdir(parents=True)
+                os.chown(path, pwd.getpwnam(_ACCOUNT).pw_uid, grp.getgrnam(_ACCOUNT).gr_gid)
+            except OSError as error:
+                raise Error(f"cannot create output_dir, {path}: {error.strerror}") from None
+            self._say(f"created {path}")
+
+    def _shipped(self, name: str) -> str:
+        return (_SHIPPED / ("system" if self._system else "user") / name).read_text()
+
+    def _socket_unit(self, settings: config.Config) -> str:
+        text = self._shipped(_UNITS[0])
+        if settings.socket == config.defaults(self._system).socket:
+            return text
+        line = f"ListenStream={str(settings.socket).replace('%', '%%')}"
+        return re.sub(r"(?m)^ListenStream=.*", lambda _: line, text)
+
+    def _service_unit(self, settings: config.Config) -> str:
+        text = self._shipped(_UNITS[1]).replace("/usr/bin/python3", _quoted(sys.executable))
+        if self._system and settings.output_dir != config.Config.output_dir:
+            writable = f"ReadWritePaths={_quoted(settings.output_dir)}\n"
+            text = text.replace("StateDirectory=", writable + "StateDirectory=")
+        return text
