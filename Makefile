@@ -6,7 +6,7 @@ WERROR ?= false
 SOURCES := pyproject.toml meson.build config.toml $(shell find profd clients systemd -type f -not -name '*.pyc')
 INSTALL := $(BIN)/pip install --quiet --config-settings=setup-args=-Dwerror=$(WERROR)
 
-.PHONY: help demo test test-slow test-gpu lint bench clean
+.PHONY: help demo test test-slow test-gpu lint bench soak clean
 
 help:  ## Show this list
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 12
@@ -31,6 +31,9 @@ lint: $(VENV)/.dev  ## Run ruff, mypy and import-linter
 
 bench: $(VENV)/.dev  ## Measure profd beside its peers; ONLY=ranges picks one part
 	$(BIN)/python -m benchmarks.run $(ONLY)
+
+soak: $(VENV)/.dev  ## Run 30 minutes of mixed load with faults; fails if the daemon grows
+	$(BIN)/python -m benchmarks.soak
 
 clean:  ## Remove what make made
 	rm -rf $(VENV) demo.json.gz

@@ -267,9 +267,9 @@ def read_environment(environment: Mapping[str, str]) -> tuple[dict[str, Any], li
             continue
         name = variable.removeprefix("PROFD_").lower()
         try:
-            if name == "ring_size":
-                units.parse_size(value)
-            elif name not in ENVIRONMENT_ONLY:
+            if name == "ring_size" and not 64_000 <= units.parse_size(value) <= 2**30:
+                raise ValueError("expected 64kB to 1GiB")
+            if name not in ENVIRONMENT_ONLY:
                 values |= parse({name: value}, variable)
         except ValueError as error:
             complaints.append(f"{variable} = {value!r:.80}: {error}")

@@ -40,7 +40,7 @@ class Loss(Enum):
     ring_full = "the program outran the daemon, or the daemon was away; raise PROFD_RING_SIZE"
     too_many_open = "the program had more ranges open at once than profd keeps"
     bad_call = (
-        "a call made no sense: a pop with no push, a NaN counter, an unknown colour or keyword"
+        "a call made no sense, such as a pop with no push, or had a value that profd cannot use"
     )
     clipped = "a name or args were past their limit, and were shortened"
     bad_frame = "a client sent a message that was wrong; its error reply says why"

@@ -3,6 +3,7 @@
 Old clients must keep working: add fields only with defaults, and never change one's type.
 """
 
+import re
 import struct
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -11,6 +12,7 @@ import msgspec
 
 MAX_FRAME = 1 << 20
 LENGTH = struct.Struct(">I")
+_STARTS_AS_TEXT = re.compile(rb"[{\sa-z]")  # no frame within the limit does
 
 Key = int | str
 Timestamp = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
@@ -134,7 +136,7 @@ class Codec:
     def split(self, data: bytes) -> Iterator[bytes]:
         """The whole messages that `data` completes. No data means the end of the stream."""
         if self._speaks_json is None and data:
-            self._speaks_json = data.startswith(b"{")
+            self._speaks_json = _STARTS_AS_TEXT.match(data) is not None
         if self._speaks_json:
             return self._split_lines(data or b"\n")
         if not data and self._pending:
@@ -152,7 +154,6 @@ class Codec:
         while len(data) - start >= LENGTH.size:
             (size,) = LENGTH.unpack_from(data, start)
             if size > MAX_FRAME:
-                self._speaks_json = data[start : start + 1].isalpha() or self._speaks_json
                 raise FramingError(
                     f"a frame of {size} bytes is past the limit of {MAX_FRAME}: send a 4-byte "
                     "big-endian length and MessagePack, or JSON lines that begin with {"
@@ -171,7 +172,9 @@ class Codec:
                 body
             )
         except (msgspec.DecodeError, TypeError, OverflowError) as error:
-            raise ValueError(str(error)) from None
+            is_json = self._speaks_json and not isinstance(error, msgspec.ValidationError)
+            hint = "; send one object a line, in UTF-8, with no lone surrogate" if is_json else ""
+            raise ValueError(f"{error}{hint}") from None
         except RecursionError:
             raise ValueError("the message is nested too deeply") from None
         return message

@@ -1,3 +1,6 @@
+import signal
+from contextlib import closing
+
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
@@ -5,6 +8,10 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support import nvml  # noqa: E402
 from tests.support.host import Host  # noqa: E402
 from tests.support.traces import Trace  # noqa: E402
+from tests.support.systemd import Systemd  # noqa: E402
+
+# In a background job SIGINT is ignored, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
@@ -38,3 +45,9 @@ def standin(tmp_path_factory):
 @pytest.fixture
 def driver(host, standin):
     return nvml.Driver(standin, host.root / "nvml.script")
+
+
+@pytest.fixture
+def systemd(host):
+    with closing(Systemd(host)) as systemd:
+        yield systemd

@@ -135,3 +135,21 @@ def test_the_programs_own_interrupt_is_not_swallowed(host):
         except KeyboardInterrupt:
             sys.exit(3)
     """).finish(3)
+
+
+def test_what_a_signal_handler_raises_during_a_conversion_is_not_swallowed(host):
+    host.python("""
+        import pathlib
+        def handler(*_): raise TimeoutError
+        signal.signal(signal.SIGALRM, handler)
+        path = pathlib.Path("a")
+        for _ in range(100):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.0005)
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    profd.range(path, args={"p": path})
+                time.sleep(5)  # the signal may still be on its way
+            except TimeoutError:
+                continue
+            sys.exit("a timeout vanished")
+    """).finish()

@@ -135,3 +135,16 @@ async def test_awaitable_twins(host, daemon, monkeypatch):
     daemon.stop()
     with pytest.raises(profd.Error, match="no daemon at"):
         await profd.aio.status()
+
+
+@pytest.mark.parametrize("interruption", ["stop", "SIGTERM"])
+def test_a_timed_recording_that_is_cut_short_still_gives_its_file(host, interruption):
+    daemon = host.daemon(autostart=False)
+    profctl = host.spawn(BIN / "profctl", "start", "--duration", "1h")
+    until(lambda: daemon.status()["recording"])
+    if interruption == "stop":
+        host.profctl("stop")
+        assert not daemon.status()["recording"]
+    else:
+        daemon.stop()
+    assert Trace(*profctl.communicate()[0].split()).counter("memory_total")

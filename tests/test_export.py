@@ -1,12 +1,18 @@
 """`profctl list` and `export`: choosing from traces, and joining them."""
 
+import argparse
 import json
 import shutil
+import time
 from datetime import datetime
 
 import pytest
 
 from profd import protocol
+from profd.analysis.export import export
+from profd.cli import traces
+from tests.support.frames import send_lines
+from tests.support.host import until
 from tests.support.traces import Trace
 
 
@@ -127,3 +133,38 @@ def test_wrong_times_are_explained(host):
         "later than"
         in host.profctl("list", "--since", "2020-01-02", "--until", "2020-01-01", code=2).stderr
     )
+
+
+def test_an_event_from_the_future_does_not_reorder_files(host, daemon):
+    program = host.python('with profd.range("long"): wait()')
+    program.reached()
+    send_lines(
+        daemon.socket, [{"type": "mark", "name": "m", "ts": time.monotonic_ns() + 60 * 10**9}]
+    )
+    daemon.dump()
+    program.finish()
+    assert len(Trace(host.export()).pieces("long")) == 1
+
+
+def test_files_may_be_deleted_or_finished_while_they_are_read(host, daemon, caplog):
+    host.python('with profd.range("deleted"): pass').finish()
+    (doomed,) = daemon.dump()
+    host.python('with profd.range("renamed"): pass').finish()
+    arguments = argparse.ArgumentParser()
+    traces.add_arguments(arguments)
+
+    def read_with_changes():
+        with traces.open_catalog(arguments.parse_args([str(host.output_dir)])) as catalog:
+            if sum(part.ranges for part in catalog.presence.values()) == 2:
+                doomed.unlink(), daemon.dump()
+                return export(catalog, host.root / "out.json")
+        return None
+
+    until(read_with_changes)
+    assert Trace(host.root / "out.json").names() == ["renamed"]
+    assert f"skipped {doomed}" in caplog.text
+
+
+def test_an_input_is_not_overwritten(host, daemon):
+    (path,) = daemon.dump()
+    assert "is one of the inputs" in host.profctl("export", path, "-o", path, code=2).stderr

@@ -192,3 +192,12 @@ def test_a_programs_counter_is_in_every_file_but_once_in_an_export(host, daemon)
     daemon.dump()
     assert [Trace(path).counter("rate") for path in host.files()] == [[1, 1, 2], [2], [3]]
     assert Trace(host.export()).counter("rate") == [1, 1, 2, 3]
+
+
+def test_a_stopped_daemons_traces_are_adopted_and_a_running_ones_are_not(host, daemon):
+    (path,) = daemon.dump()
+    other = host.daemon(socket=host.root / "other.sock")
+    assert str(path) not in other.ask(protocol.ListTraces())["paths"]
+    assert other.dump()[0].parent.parent != path.parent.parent
+    daemon.stop()
+    assert str(path) in other.ask(protocol.ListTraces())["paths"]

@@ -187,7 +187,18 @@ def test_a_broken_stream_is_cut_off_with_a_reason(daemon, data, expected):
 
 
 def test_plain_text_gets_an_answer_in_text(daemon):
-    assert (
-        "JSON lines that begin with {"
-        in json.loads(exchange(daemon.socket, b"status\n"))["message"]
-    )
+    assert "send one object a line" in json.loads(exchange(daemon.socket, b"status\n"))["message"]
+
+
+def test_successive_connections_of_one_process_may_overlap(host, daemon):
+    now = time.monotonic_ns()
+    for start in (now, now + 1000):
+        send_lines(
+            daemon.socket,
+            [
+                {"type": "range_start", "id": 1, "name": "x", "ts": start},
+                {"type": "range_stop", "id": 1, "ts": start + 2000},
+            ],
+        )
+        daemon.dump()
+    assert Trace(host.export()).outline() == [("x", 0)] * 2

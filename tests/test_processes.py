@@ -238,3 +238,20 @@ def test_the_core_hands_over_every_variable_that_is_read():
 )
 def test_process_names(command, name):
     assert identity.name_of(command.split()) == name
+
+
+def test_ranges_before_and_after_an_exec_that_the_daemon_sees_late(host, daemon):
+    successor = host.script('with profd.range("after"): wait()')
+    program = host.python(f"""
+        with profd.range("before"):
+            wait()
+            os.execv(sys.executable, [sys.executable, "{successor}"])
+    """)
+    program.reached()
+    assert daemon.open_ranges() == ["before"]
+    daemon.process.send_signal(signal.SIGSTOP)
+    program.advance()
+    daemon.process.send_signal(signal.SIGCONT)
+    until(lambda: daemon.open_ranges() == ["after"])
+    program.finish()
+    assert Trace(host.export()).outline() == [("before", 0), ("after", 0)]

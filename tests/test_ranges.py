@@ -240,7 +240,7 @@ def test_decorators_keep_each_kind_of_function(record):
         import inspect
         @profd.range()
         def plain(x): "doc"; return x + 1
-        @profd.range
+        @profd.range()
         def bare(): return 1
         @profd.range("renamed")
         async def coroutine():
@@ -370,3 +370,42 @@ def test_flows_cross_processes_and_files_but_not_jobs(host, daemon):
     assert Trace(*daemon.dump()).arrows() == [("send", "same file")]
     run("a", "next file", "flow_in")
     assert Trace(host.export()).arrows() == [("send", "next file"), ("send", "same file")]
+
+
+def test_a_decorator_without_parentheses_says_so(record):
+    trace = record("""
+        import functools
+        def function(x): return x
+        for decorated in (function, functools.lru_cache(function), staticmethod(function)):
+            try: profd.range(decorated)(5)
+            except TypeError as error: assert "needs parentheses" in str(error)
+            else: raise AssertionError
+        with profd.range(function): profd.step(3)
+    """)
+    assert trace.names() == ["function", "step"]
+
+
+def test_pushed_ranges_end_with_their_task_or_thread(record):
+    trace = record("""
+        async def forgetful(): profd.push_range("task")
+        async def main():
+            for _ in range(17_000): await asyncio.create_task(forgetful())
+        asyncio.run(main())
+        thread = threading.Thread(target=profd.push_range, args=["thread"])
+        thread.start(); thread.join()
+        with profd.range("later"): pass
+    """)
+    assert [each["name"] for each in trace.ranges() if "unfinished" not in each["args"]] == [
+        "later"
+    ]
+    assert (len(trace.ranges()), trace.lost()) == (17_002, {})
+
+
+def test_nesting_past_what_perfetto_takes_moves_to_other_tracks(record):
+    trace = record("""
+        async def main():
+            for _ in range(600): profd.push_range("deep")
+            for _ in range(600): profd.pop_range()
+        asyncio.run(main())
+    """)
+    assert [depth for _, depth in trace.outline()] == [*range(500), *[0] * 100]

@@ -89,7 +89,9 @@ def test_exit_codes_and_streams_pass_through(host):
     output, errors = job.communicate("in\n")
     assert (job.returncode, output) == (7, "in\ny\n")
     assert (
-        "exited with code 7" in errors and "nothing was recorded" in errors and "pipe" not in errors
+        "exited with code 7" in errors
+        and "recorded only counters of the host" in errors
+        and "pipe" not in errors
     )
     assert "command not found" in host.profctl("run", "--", "no-such-command", code=127).stderr
     assert "killed by signal 9" in run(host, "os.kill(os.getpid(), 9)", code=137).stderr
@@ -161,3 +163,11 @@ def test_the_job_is_still_recorded_if_profctl_is_killed(host):
     until(lambda: host.files() and not socket.parent.exists())
     assert "unfinished" not in Trace(*host.files()).one("x")["args"]
     assert len(children) == 2
+
+
+def test_a_command_that_is_no_client_still_gets_counters_and_wrong_variables_only_warn(host):
+    result = host.profctl(
+        "run", "-o", "out.json", "true", env={"PROFD_RING_SIZE": "1kB", "PROFD_COMPRES": "1"}
+    )
+    assert "ignoring PROFD_RING_SIZE = '1kB': expected 64kB to 1GiB" in result.stderr
+    assert Trace(host.root / "out.json").counter("memory_total")

@@ -30,6 +30,7 @@ enum profd_detail {
     PROFD_DETAIL_ARG, /* a JSON string, NUL, a JSON value */
     PROFD_DETAIL_FLOW_OUT,
     PROFD_DETAIL_FLOW_IN,
+    PROFD_DETAIL_UNFINISHED, /* empty */
 };
 
 enum { PROFD_MAX_NAME = 1024, PROFD_MAX_GROUP = 128, PROFD_MAX_DETAILS = 16384 };

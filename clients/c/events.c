@@ -156,6 +156,16 @@ void profd_core_pop(profd_lane *lane) {
         profd_core_count_loss(PROFD_BAD_CALL);
 }
 
+/* No one can pop them once their thread or task is gone, and their slots would never come back. */
+void abandon_pushed(profd_lane *lane) {
+    uint32_t unfinished = PROFD_DETAIL_UNFINISHED << 24;
+    while (lane->pushed.count) {
+        profd_handle range = lane->pushed.items[--lane->pushed.count];
+        profd_core_annotate(range, (profd_text){(const char *)&unfinished, sizeof unfinished});
+        profd_core_end(lane, range);
+    }
+}
+
 /* A step need not nest with the ranges around it, so it has a track of its own. */
 void profd_core_step(profd_lane *lane) {
     struct session *session = ensure_session();

@@ -15,7 +15,7 @@
 #define ADD(word, amount) atomic_fetch_add_explicit(&(word), amount, memory_order_relaxed)
 
 enum {
-    MAX_DEPTH = 1024,
+    MAX_DEPTH = 500, /* Perfetto nests to 512 */
     MAX_LABEL = sizeof(struct label) + 2 * PROFD_MAX_NAME + 2 * PROFD_MAX_GROUP,
     LABEL_BUCKETS = 1 << 16,
     SPARE_SLOTS = 8,
@@ -163,6 +163,9 @@ profd_text name_operator(struct session *session, profd_lane *lane, profd_handle
                          profd_text type, char name[static PROFD_MAX_NAME]);
 void restart_operator_counts(struct session *session, profd_lane *lane);
 void restart_root_counts(void);
+
+/* events.c */
+void abandon_pushed(profd_lane *lane);
 
 /* ring.c */
 void ring_write(struct session *session, const struct event *event, const struct buffer *details,

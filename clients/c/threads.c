@@ -64,6 +64,7 @@ static void join_session(struct thread *thread, struct session *session) {
 
 static void leave_session(void *exiting) {
     struct thread *thread = exiting;
+    abandon_pushed(&thread->lane);
     struct session *session = thread->session;
     if (session && session == existing_session()) {
         pthread_mutex_lock(&session->lock);
@@ -123,10 +124,10 @@ void release_slot(struct thread *thread, uint32_t slot) {
 }
 
 bool handles_push(struct handles *stack, profd_handle range, uint32_t limit) {
+    if (stack->count == limit) return false;
     if (stack->count == stack->capacity) {
         uint32_t capacity = stack->capacity ? 2 * stack->capacity : 8;
-        profd_handle *items =
-            capacity > limit ? NULL : realloc(stack->items, capacity * sizeof *items);
+        profd_handle *items = realloc(stack->items, capacity * sizeof *items);
         if (!items) return false;
         stack->items = items;
         stack->capacity = capacity;
@@ -149,6 +150,7 @@ profd_lane *profd_core_new_task_lane(void) {
 }
 
 void profd_core_free_task_lane(profd_lane *lane) {
+    abandon_pushed(lane);
     clear_lane(lane);
     free(lane);
 }

@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def check_output(path: Path) -> None:
     """Before the work, which may be a whole job."""
-    if path.is_dir() or (path.exists() and not path.is_file()):
+    if str(path) == "-" or path.is_dir() or (path.exists() and not path.is_file()):
         raise UsageError(f"{path} is not a file; give one, such as trace.json.gz")
     if not path.parent.is_dir():
         raise Error(f"cannot write {path}: there is no folder {path.parent}")

@@ -12,7 +12,7 @@ import signal
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from profd import config, control, protocol
 from profd.cli.terminal import note
@@ -22,6 +22,9 @@ from profd.launch.environment import choose_job, recording_environment, variable
 from profd.launch.private_daemon import private_daemon
 from profd.text import count
 from profd.units import about_duration
+
+if TYPE_CHECKING:  # the rest loads NumPy, which should not delay the command
+    from profd.trace.catalog import Catalog
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,8 +54,10 @@ def _split_settings(assignments: list[str]) -> tuple[dict[str, str], dict[str, A
         name: value for name, value in parsed.items() if not config.SETTINGS[name].per_program
     }
     variables = variables_for({k: v for k, v in given.items() if k not in for_daemon})
-    for complaint in config.read_environment({**os.environ, **variables})[1]:
+    for complaint in config.read_environment(variables)[1]:
         raise UsageError(complaint)
+    for complaint in config.read_environment(os.environ)[1]:
+        note(f"ignoring {complaint}")
     return variables, for_daemon
 
 
@@ -74,40 +79,43 @@ def _output_path(template: str, job: str) -> Path:
     return Path(named)
 
 
-def _report(socket: Path, job: str, began: int, outcome: str, output: Path | None) -> None:
+def _summarize(catalog: "Catalog", status: dict[str, Any]) -> None:
     from profd.analysis.jobs import jobs_in
-    from profd.cli import export, traces
     from profd.events import Loss
+
+    counters = f"counters of {count(len(status['gpus']), 'GPU') if status['gpus'] else 'the host'}"
+    for job in jobs_in(catalog):
+        processes = count(len(job.processes), "process", "processes")
+        note(f"recorded {count(job.presence.ranges, 'range')} from {processes}, with {counters}")
+        for cause, number in job.presence.lost.items():
+            note(f"lost {number:,} to {cause}: {Loss[cause].value}")
+    if not catalog.selection.programs:
+        note(f"recorded only {counters}: none of the command's processes connected")
+    if not status["gpus"] and status["gpu_problem"] != "starting":
+        note(f"no GPU counters: {status['gpu_problem']}")
+    first = Path(catalog.files[0].source.name)
+    several = f"traces: {len(catalog.files)} files in {first.parent}"
+    note(f"trace: {first}" if len(catalog.files) == 1 else several)
+
+
+def _report(socket: Path, job: str, began: int, output: Path | None) -> None:
+    from profd.cli import export, traces
     from profd.trace.catalog import Catalog, Selection
 
     with control.Daemon(socket) as daemon:
+        if not daemon.ask(protocol.Dump())["paths"]:
+            note("recording was stopped before the command ended")
         sources = traces.from_daemon(daemon, since=began)
-        status = daemon.ask(protocol.Status())
         catalog = Catalog(sources, Selection(since=began, jobs=frozenset([job])))
-        note(f"job {job} {outcome}")
-        if problem := status["traces"]["problem"]:
-            note(problem)
         if not catalog.files:
-            note("nothing was recorded: the command ran no Python, and sent no events")
-            return
-        (recorded,) = jobs_in(catalog)
-        processes = count(len(recorded.processes), "process", "processes")
-        gpus = count(len(status["gpus"]), "GPU") if status["gpus"] else "the host"
-        ranges = count(recorded.presence.ranges, "range")
-        note(f"recorded {ranges} from {processes}, with counters of {gpus}")
-        if not status["gpus"] and status["gpu_problem"] != "starting":
-            note(f"no GPU counters: {status['gpu_problem']}")
-        for cause, number in recorded.presence.lost.items():
-            note(f"lost {number:,} to {cause}: {Loss[cause].value}")
-        first = catalog.files[0].source.name
-        if len(catalog.files) == 1:
-            note(f"trace: {first}")
-        else:
-            note(f"traces: {len(catalog.files)} files in {Path(first).parent}")
+            catalog = Catalog(sources, Selection(since=began, programs=False))
+        if not catalog.files:
+            raise Error("nothing was recorded")
+        _summarize(catalog, daemon.ask(protocol.Status()))
         if output:
             export.write(catalog, output)
             note(f"exported to {output}; open it at https://ui.perfetto.dev")
-        else:
+        elif catalog.selection.programs:
             note(f"to get one file of your own: profctl export job:{job} -o trace.json.gz")
 
 
@@ -138,8 +146,9 @@ def run(arguments: argparse.Namespace) -> None:
             child.exit_like(child.run(command, environment))
         began, clock = time.time_ns(), time.monotonic()
         code = child.run(command, recording_environment(environment, socket, job))
+        note(f"job {job} {_outcome(code, time.monotonic() - clock)}")
         try:
-            _report(socket, job, began, _outcome(code, time.monotonic() - clock), output)
+            _report(socket, job, began, output)
         except Error as error:
             note(str(error))
             code = code or int(output is not None)

@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def parse_time(text: str, flag: str) -> int:
     """In ns of wall time. A time of day means its latest occurrence."""
-    text = text.strip()
+    typed = text = text.strip()
     try:
         if re.fullmatch(r"@?\d{9,10}(\.\d*)?", text):
             seconds, _, fraction = text.lstrip("@").partition(".")
@@ -55,7 +55,7 @@ def parse_time(text: str, flag: str) -> int:
         return min(max(round(moment.timestamp() * 10**6) * 1000, 0), LATEST)
     except (ValueError, OverflowError):
         raise UsageError(
-            f"{flag} {text!r}: expected a time such as 14:05, 2026-03-01T14:05:30, or Unix seconds"
+            f"{flag} {typed!r}: expected a time such as 14:05, 2026-03-01T14:05:30, or Unix seconds"
         ) from None
 
 
@@ -74,12 +74,12 @@ def _selection(arguments: argparse.Namespace, jobs: list[str]) -> Selection:
         since = max(min(until, time.time_ns()) - round(length * 1e9), 0)
     if since > until:
         raise UsageError("--since is later than --until")
-    filters = (arguments.pid, arguments.rank, arguments.job + jobs, arguments.host)
-    return Selection(since, until, *map(frozenset, filters))
+    pids, ranks, hosts = map(frozenset, (arguments.pid, arguments.rank, arguments.host))
+    return Selection(since, until, pids, ranks, frozenset(arguments.job + jobs), hosts)
 
 
 def _file(path: Path, required: bool) -> Source:
-    return Source(str(path), lambda: path.open("rb"), required)
+    return Source(str(path), partial(folder.open_trace, path), required)
 
 
 def _search(place: Path) -> list[Source]:
@@ -136,5 +136,7 @@ def open_catalog(arguments: argparse.Namespace, ignore: Path | None = None) -> I
         else:
             sources, where = _callers_own(stack, selection.since)
         ignored = ignore and os.path.realpath(ignore)
-        kept = [s for s in sources if s.required or os.path.realpath(s.name) != ignored]
+        if any(s.required and os.path.realpath(s.name) == ignored for s in sources):
+            raise UsageError(f"{ignore} is one of the inputs; choose another name for the output")
+        kept = [source for source in sources if os.path.realpath(source.name) != ignored]
         yield Catalog(kept, selection, where)

@@ -6,6 +6,7 @@ A program's own __repr__ is never run: it may be slow, change state, or wait for
 _PRINTABLE_MODULES = {"datetime", "decimal", "fractions", "ipaddress", "pathlib", "uuid"}
 _PRINTABLE_TYPES = {"builtins.complex", "builtins.range", "torch.device", "torch.dtype"}
 _MOST_ITEMS = 256
+_FUNCTION = type(lambda: None)
 
 
 def describe(value: object) -> object:
@@ -26,8 +27,8 @@ def describe(value: object) -> object:
         return str(value)
     if any(base.__module__ == "enum" for base in kind.__mro__):
         return f"{kind.__name__}.{getattr(value, '_name_', '?')}"
-    if isinstance(value, type):
-        return value.__qualname__
+    if isinstance(value, type | _FUNCTION):
+        return getattr(value, "__qualname__", "?")
     if package in ("numpy", "torch") and hasattr(kind, "shape"):
         return _describe_array(value, package)
     return f"<{kind.__qualname__}>"
@@ -40,3 +41,15 @@ def _describe_array(array: object, package: str) -> object:
         if type(item) in (bool, int, float, str):
             return item
     return f"<{type(array).__name__} {shape}>"
+
+
+def is_the_programs_own(error: BaseException) -> bool:
+    """Whether a signal handler raised it, in the middle of a conversion that was going well."""
+    entry = error.__traceback__
+    while entry:
+        frame = entry.tb_frame
+        for local in frame.f_locals.values():  # a handler is given the frame that it interrupted
+            if type(frame) in map(type, local if type(local) is tuple else [local]):
+                return True
+        entry = entry.tb_next
+    return not isinstance(error, Exception)

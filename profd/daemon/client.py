@@ -4,6 +4,7 @@ The recorder's thread calls the methods that move events. The event loop calls t
 """
 
 import shlex
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -44,6 +45,7 @@ class Client(ABC):
         self.lost: Counter[Loss] = Counter()
         self.ended_at: int | None = None
         self.is_done = False  # it has ended, and all that it did has been read
+        self.speaks_for_process = True  # False for a second client in one process
         self.cut = 0
         self._latest = 0  # the end of what has been read
         self._marked_at = 0
@@ -55,7 +57,11 @@ class Client(ABC):
 
     @property
     def is_measured(self) -> bool:
-        return self.ended_at is None and self.peer.pid != 0
+        return self.speaks_for_process and self.ended_at is None and self.peer.pid != 0
+
+    def threads_taken_until(self) -> int:
+        """Before this, another client's ranges on the same threads could overlap this one's."""
+        return self.ended_at or sys.maxsize
 
     def describe(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         job = identity.job_of(environment)
@@ -73,8 +79,8 @@ class Client(ABC):
             k: v for k, v in settings.items() if config.SETTINGS[k].per_program
         }
 
-    def end(self) -> None:
-        self.ended_at = self.ended_at or time.monotonic_ns()
+    def end(self, at: int | None = None) -> None:
+        self.ended_at = min(filter(None, (at, self.ended_at, time.monotonic_ns())))
 
     def mark(self) -> None:
         """Set the goal of the reads that follow: all that the client has done by now."""

@@ -98,8 +98,6 @@ class Connection:
                 self._wake()
             self.is_open = False
             self._socket.close()
-        if self.ring:
-            await self._roster.disconnected(self.ring)
 
     def refuse(self, reason: str) -> None:
         self._complain(Error(reason))

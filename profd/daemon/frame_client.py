@@ -27,20 +27,19 @@ def _weight(event: Event) -> int:
 
 class FrameClient(Client):
     def __init__(
-        self, peer: Peer, owner: Owner, pid: int, alias: int, wake: Callable[[], None]
+        self, peer: Peer, owner: Owner, pid: int, taken_until: int, wake: Callable[[], None]
     ) -> None:
         super().__init__(peer, owner, pid)
-        self._pairing = Pairing(pid, alias, self._enqueue, self.lose)
-        self._alias, self._wake = alias, wake
+        self._pairing = Pairing(pid, taken_until, self._enqueue, self.lose)
+        self._wake = wake
         self._lock = threading.Lock()  # between the loop, which adds, and the recorder, which takes
         self._queue: deque[Event] = deque()
         self._queue_bytes = 0
         self._backlog = 0
         self._unreported: Counter[Loss] = Counter()
 
-    @property
-    def is_measured(self) -> bool:
-        return super().is_measured and not self._alias  # else another client speaks for the process
+    def threads_taken_until(self) -> int:
+        return max(super().threads_taken_until(), self._pairing.latest_given)
 
     def take(self, frame: protocol.Event) -> None:
         """Raises ValueError."""
@@ -53,9 +52,9 @@ class FrameClient(Client):
                 told[key] = clip(str(text), 256)
         self.gauges.process = msgspec.structs.replace(self.process, **told)
 
-    def end(self) -> None:
+    def end(self, at: int | None = None) -> None:
         self._pairing.end_step(time.monotonic_ns())
-        super().end()
+        super().end(at)
 
     def lose(self, cause: Loss) -> None:
         with self._lock:

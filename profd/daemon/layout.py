@@ -70,3 +70,4 @@ class Detail(IntEnum):
     ARG = 2
     FLOW_OUT = 3
     FLOW_IN = 4
+    UNFINISHED = 5

@@ -15,7 +15,7 @@ from profd.events import DEFAULT_CATEGORIES, Event, Kind, Label, Loss, Track, co
 
 MAX_OPEN = 16384
 _MAX_LANES = 16384
-_MAX_DEPTH = 1024
+_MAX_DEPTH = 500
 _MAX_GROUP = 128
 _MAX_KEY = 256
 _FURTHEST_AHEAD = 3600 * 10**9
@@ -64,12 +64,18 @@ class Pairing:
     """The state of one connection. A wrong frame raises ValueError, and changes nothing."""
 
     def __init__(
-        self, pid: int, alias: int, emit: Callable[[Event], None], lose: Callable[[Loss], None]
+        self,
+        pid: int,
+        taken_until: int,
+        emit: Callable[[Event], None],
+        lose: Callable[[Loss], None],
     ) -> None:
-        """A non-zero `alias` keeps these threads apart from another connection's of the process."""
+        """A thread that begins before `taken_until` is kept apart from the process's others."""
         self.open: dict[object, _Open] = {}
         self.threads: dict[int, str] = {}
-        self._pid, self._alias, self._emit, self._lose = pid, alias, emit, lose
+        self.latest_given = 0
+        self._pid, self._taken_until, self._emit, self._lose = pid, taken_until, emit, lose
+        self._alias = next(_ids)
         self._lanes: OrderedDict[object, _Lane] = OrderedDict()
         self._steps = 0
 
@@ -83,6 +89,7 @@ class Pairing:
             isinstance(k, str) and len(k) > _MAX_KEY for k in (frame.task, getattr(frame, "id", 0))
         ):
             raise ValueError(f"an id or task is longer than {_MAX_KEY} characters")
+        self.latest_given = max(self.latest_given, frame.ts or 0)
         if isinstance(frame, protocol.RangeStop):
             self._stop(frame, now)
             return
@@ -107,7 +114,7 @@ class Pairing:
             self._lanes.move_to_end(key)
             return lane
         task = 0 if frame.task is None else 2**31 + next(_tasks) % 2**31
-        lane = self._lanes[key] = _Lane(self._shown_tid(frame.tid or self._pid), task)
+        lane = self._lanes[key] = _Lane(self._shown_tid(frame), task)
         if len(self._lanes) > _MAX_LANES:
             self._forget_a_lane()
         return lane
@@ -120,9 +127,10 @@ class Pairing:
                 return
             self._lanes[key] = lane
 
-    def _shown_tid(self, tid: int) -> int:
+    def _shown_tid(self, frame: protocol.Event) -> int:
         """Perfetto merges threads whose ids do not fit 31 bits into the main one."""
-        if 0 < tid < 2**31 and not self._alias:
+        tid, at = frame.tid or self._pid, time.monotonic_ns() if frame.ts is None else frame.ts
+        if 0 < tid < 2**31 and at >= self._taken_until:
             return tid
         shown = 2**30 + hash((self._alias, tid)) % 2**30
         self.threads[shown] = f"thread {tid}"

@@ -207,6 +207,8 @@ class Recorder:
                 shared = public + private
             elif stream.clients:
                 shared = public
+            if self._storage.is_private:  # it runs for one command, so all that it sees matters
+                shared, host = host + shared, []
             stream.advance(self.config, shared, host if shared else host + public)
 
     def _flush(self, capture: Capture, always: Owner | None) -> None:

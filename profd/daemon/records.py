@@ -18,6 +18,7 @@ from profd.events import (
     ROW,
     Batch,
     Details,
+    Ending,
     Kind,
     Label,
     Process,
@@ -49,9 +50,9 @@ def _label(packed: bytes, kind: int) -> Label:
 _table_label = lru_cache(maxsize=4096)(_label)
 
 
-def _parse_details(text: bytes) -> tuple[bytes | None, Details]:
-    """An inline label, if there is one, and the rest. A slot may hold only the start of them."""
-    label, args, at = None, [], 0
+def _parse_details(text: bytes) -> tuple[bytes | None, Details, bool]:
+    """An inline label, the rest, and whether it is unfinished. A slot may hold only their start."""
+    label, args, at, unfinished = None, [], 0, False
     flows: dict[int, list[str]] = {Detail.FLOW_OUT: [], Detail.FLOW_IN: []}
     while header := int.from_bytes(text[at : at + 4], "little"):
         tag, start = header >> 24, at + 4
@@ -62,10 +63,12 @@ def _parse_details(text: bytes) -> tuple[bytes | None, Details]:
             break
         elif tag == Detail.ARG:
             args.append(text[start:at])
+        elif tag == Detail.UNFINISHED:
+            unfinished = True
         elif tag in flows:
             flows[tag].append(text[start:at].decode(errors="replace"))
     values = _decode_args(b"{%b}" % b",".join(args).replace(b"\0", b":")) if args else {}
-    return label, make_details(values, flows[Detail.FLOW_OUT], flows[Detail.FLOW_IN])
+    return label, make_details(values, flows[Detail.FLOW_OUT], flows[Detail.FLOW_IN]), unfinished
 
 
 _parse_repeated_details = lru_cache(maxsize=2048)(_parse_details)
@@ -121,11 +124,13 @@ def decode(
     for row, text in copied.details.items():
         parse = _parse_repeated_details if len(text) <= _CACHED_DETAILS_SIZE else _parse_details
         try:
-            label, parsed = parse(text)
+            label, parsed, unfinished = parse(text)
         except (ValueError, RecursionError) as error:
             if not still_open:  # a slot can be caught in the middle of a change
                 raise CorruptRing(f"an event's details are unreadable: {error}") from None
-            label, parsed = None, NO_DETAILS
+            label, parsed, unfinished = None, NO_DETAILS, False
+        if unfinished and rows["kind"][row] == Kind.RANGE:
+            rows["ending"][row] = Ending.UNFINISHED
         numbers.append(details.setdefault(parsed, len(details)))
         if label is not None and inline[row]:
             rows["label"][row] = len(labels)

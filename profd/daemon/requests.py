@@ -50,6 +50,7 @@ class _Caller:
                 return await self._capture(duration)
             case protocol.Stop():
                 self._require_admin("stop recording")
+                await service.end_timed_recordings()
                 return _paths(await service.record(self._recorder.stop))
             case protocol.Dump():
                 return _paths(await service.record(self._recorder.dump, self._reach, self._owner))
@@ -75,11 +76,13 @@ class _Caller:
             raise UsageError(f"duration = {duration!r:.40}: {error}") from None
         if not self._recorder.recording:
             self._require_admin("start recording")
-        capture = await self._service.record(self._recorder.begin_capture, self._reach)
-        with anyio.move_on_after(seconds):
-            await self._connection.wait_until_abandoned()
-        await self._service.server.settle()
-        return _paths(await self._service.record(self._recorder.end_capture, capture, self._owner))
+        with self._service.timed_recording() as waiting:
+            capture = await self._service.record(self._recorder.begin_capture, self._reach)
+            with waiting, anyio.move_on_after(seconds):
+                await self._connection.wait_until_abandoned()
+            await self._service.server.settle()
+            paths = await self._service.record(self._recorder.end_capture, capture, self._owner)
+        return _paths(paths)
 
     async def _configure(self, request: protocol.Configure) -> Reply:
         service, settings = self._service, self._service.settings

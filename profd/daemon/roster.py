@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PROC_TIMEOUT = 1.0  # reading a process's memory waits while the process is stuck in a driver
+_MOST_REMEMBERED = 4096
 _POLL_PERIOD = 0.25
 _FIRST_UNSEEN_PID = 4_500_000
 
@@ -51,6 +52,7 @@ class Roster:
         self._rings: dict[str, RingClient] = {}
         self._pidfds: dict[RingClient, int] = {}
         self._watchers: dict[Client, anyio.CancelScope] = {}
+        self._threads_taken_until: dict[tuple[int, int | None], int] = {}
         self._numbers = itertools.count(1)
         self._proc_readers = anyio.CapacityLimiter(16)
 
@@ -120,7 +122,8 @@ class Roster:
         client = RingClient(peer, owner, self._shown_pid(peer), ring, self._recorder.started_at)
         for other in self._rings.values():
             if peer.pid and other.peer.pid == peer.pid:
-                min(other, client, key=lambda each: each.ring[Word.CREATED]).end()  # it called exec
+                old, new = sorted((other, client), key=lambda each: each.ring[Word.CREATED])
+                old.end(new.ring[Word.CREATED])  # it called exec
         self._rings[ring.key] = client
         self._admit(client)
         self._watch(client)
@@ -131,10 +134,13 @@ class Roster:
         with anyio.move_on_after(_PROC_TIMEOUT):
             description = await self._read_proc(_describe, peer.pid)
         self._quota.add_client(peer.uid)
-        alias = next(self._numbers) if self.of_pid(peer.pid) else 0
-        client = FrameClient(
-            peer, self._access.owner(peer), self._shown_pid(peer), alias, self._wake
-        )
+        taken_until = self._threads_taken_until.get((peer.pid, peer.started), 0)
+        for other in self.clients:
+            if other.peer.pid == peer.pid:
+                taken_until = max(taken_until, other.threads_taken_until())
+        owner, pid = self._access.owner(peer), self._shown_pid(peer)
+        client = FrameClient(peer, owner, pid, taken_until, self._wake)
+        client.speaks_for_process = not self.of_pid(peer.pid)
         client.describe(*description)
         if twin := next((c for c in self.clients if c.peer == peer and peer.pid), None):
             client.gauges.process = twin.process
@@ -179,14 +185,14 @@ class Roster:
             if client in self._pidfds:
                 os.close(self._pidfds.pop(client))
 
-    async def disconnected(self, client: Client) -> None:
-        if isinstance(client, RingClient) and client.peer.pid and client.ended_at is None:
-            with anyio.move_on_after(_PROC_TIMEOUT):
-                if not await self._read_proc(_still_maps, client.peer.pid, client.ring.inode):
-                    client.end()
-        else:
-            client.end()
-        self._wake()
+    async def has_left(self, client: RingClient) -> bool:
+        """After its connection closed: whether it called exec, or cannot be watched any further."""
+        with anyio.move_on_after(_PROC_TIMEOUT):
+            pid, inode = client.peer.pid, client.ring.inode
+            return client.ended_at is None and not (
+                pid and await self._read_proc(_still_maps, pid, inode)
+            )
+        return False
 
     def notice_deaths(self) -> None:
         """Now, not when the loop gets round to it."""
@@ -209,9 +215,17 @@ class Roster:
             if isinstance(client, RingClient):
                 del self._rings[client.ring.key]
                 self._manager.unstore(_stored_name(client))
+            else:
+                self._remember_threads(client)
             if scope := self._watchers.pop(client, None):
                 scope.cancel()
         return done
+
+    def _remember_threads(self, client: Client) -> None:
+        known, key = self._threads_taken_until, (client.peer.pid, client.peer.started)
+        known[key] = max(known.pop(key, 0), client.threads_taken_until())
+        if len(known) > _MOST_REMEMBERED:
+            del known[next(iter(known))]
 
 
 def _stored_name(client: RingClient) -> str:

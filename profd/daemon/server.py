@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -145,6 +146,10 @@ class Server:
     async def _serve(self, connection: Connection) -> None:
         try:
             await connection.serve()
+            if connection.ring and await self._services.roster.has_left(connection.ring):
+                noticed = time.monotonic_ns()
+                await self.settle()  # the new program's ring, if it has one, tells a better time
+                connection.ring.end(noticed)
         except Exception:
             log.exception(
                 "dropped the connection of pid %d; this is a bug in profd", connection.peer.pid

@@ -5,7 +5,8 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
@@ -53,6 +54,7 @@ class Service:
         config = settings.current
         self.settings, self.access, self._manager, self._tasks = settings, access, manager, tasks
         self.recorder_busy_since: float | None = None
+        self._timed_recordings: dict[anyio.CancelScope, anyio.Event] = {}
         self._woken = anyio.Event()
         self._recorder_lock = anyio.Lock()
         self._recorder_thread = anyio.CapacityLimiter(1)
@@ -137,6 +139,22 @@ class Service:
                     connection.refuse(connection.ring.failure)
         self._clients_to_record = ()
 
+    @contextmanager
+    def timed_recording(self) -> Iterator[anyio.CancelScope]:
+        """Yields a scope to wait in, which `stop` and the daemon's end cut short."""
+        waiting = anyio.CancelScope()
+        self._timed_recordings[waiting] = finished = anyio.Event()
+        try:
+            yield waiting
+        finally:
+            del self._timed_recordings[waiting]
+            finished.set()
+
+    async def end_timed_recordings(self) -> None:
+        for waiting, finished in list(self._timed_recordings.items()):
+            waiting.cancel()
+            await finished.wait()
+
     async def apply_settings(self) -> None:
         config = self.settings.current
         if self.access.system:
@@ -195,6 +213,7 @@ class Service:
                 await self._reload()
                 self._manager.notify("READY=1")
             self._manager.notify("STOPPING=1", "STATUS=finishing the traces")
+            await self.end_timed_recordings()
             await self.server.settle()
             await self.record(self.recorder.close)
             await self.record(lambda: None)  # saves the rings without those that have ended

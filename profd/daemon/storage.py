@@ -29,7 +29,7 @@ class Storage:
         """Unless it `must_work`, a folder that cannot be written is one more fault to ride out."""
         self.traces: list[StoredTrace] = []
         self.free_bytes: int | None = None
-        self._access, self._private = access, private
+        self._access, self.is_private = access, private
         socket_hash = hashlib.sha256(os.fsencode(config.socket)).hexdigest()[:8]
         stem = folder.private_stem() if private else f"{folder.host_name()}-{socket_hash}"
         self.path = config.output_dir / stem
@@ -69,7 +69,13 @@ class Storage:
     def begin(self, owner: Owner, config: Config) -> TraceWriter:
         now = time.monotonic_ns()
         base = max(0, now - LATEST_ARRIVAL) // 10**9 * 10**9
-        header = Header.new(time.time_ns() - now + base, folder.host_name(), boot_id(), base)
+        header = Header.new(
+            time.time_ns() - now + base,
+            folder.host_name(),
+            boot_id(),
+            monotonic_ns=base,
+            opened_ns=now - base,
+        )
         place = self._make_folder(self.path / owner.folder)
         path = place / folder.partial_name(config.file_name, header.profd.id)
         writer = TraceWriter(path, header, config.compress)
@@ -99,7 +105,10 @@ class Storage:
     def rescan(self) -> None:
         """Private daemons come and go, so each looks after the folders of them all."""
         with contextlib.suppress(OSError):
-            folders = folder.private_folders(self.path.parent) if self._private else [self.path]
+            if self.is_private:
+                folders = folder.private_folders(self.path.parent)
+            else:
+                folders = [self.path, *folder.abandoned_folders(self.path)]
             self.traces = folder.stored_traces(folders)
 
     def delete_expired(self, config: Config, keep: Collection[Path]) -> None:

@@ -73,10 +73,11 @@ class Stream:
 
         if not config.continuous_dump:
             self._buffer.append(batches + background, config.buffer_size)
-        elif self._write(batches, background, cursors, config) and self.output.is_full(config):
-            self._commit(moved)
-            self.rotate(config)
+        else:
+            self._write(batches, background, cursors, config)
         self._commit(moved)
+        if self.output.is_full(config):
+            self.rotate(config)
 
     def _commit(self, clients: list[Client]) -> None:
         for client in clients:
@@ -89,18 +90,15 @@ class Stream:
         cursors: dict[str, Cursor],
         config: Config,
         always: bool = False,
-    ) -> bool:
+    ) -> None:
         marks = self.losses.take_marks()
         if not (batches or marks or always or (background and self.output.is_open)):
             self._quiet_until = time.monotonic_ns()
-            return False
+            return
         steady = [] if self.output.is_open else self._steady_gauges(self._quiet_until)
-        if not (batches := steady + batches + background + marks):
-            return False
-        written = self.output.append(batches, cursors, config)
-        if not written:
+        batches = steady + batches + background + marks
+        if batches and not self.output.append(batches, cursors, config):
             self.losses.put_back(marks)
-        return written
 
     def _steady_gauges(self, at: int) -> list[Batch]:
         gauges = self._shared(self.owner) + [client.gauges for client in self.clients]

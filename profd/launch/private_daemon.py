@@ -19,8 +19,14 @@ _EXIT_TIMEOUT = 120
 
 def _command(socket: Path, settings: Mapping[str, Any]) -> list[str]:
     """Checks the settings here, where a relative path still means what the user meant."""
-    sources = config.Sources(system=False, flags=settings)
-    shown = sources.load().shown() | {"socket": socket, "autostart": True, "metrics_address": ""}
+    sources = config.Sources(
+        system=False, flags={**config.read_environment(os.environ)[0], **settings}
+    )
+    shown = sources.load(environment={}).shown() | {
+        "socket": socket,
+        "autostart": True,
+        "metrics_address": "",
+    }
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in shown.items()]
     return [sys.executable, "-m", "profd.daemon.main", "--user", "--private", *flags]
 

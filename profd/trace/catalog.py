@@ -24,6 +24,12 @@ class Source:
     open: Callable[[], BinaryIO]
     required: bool = True  # False for one that a search found: it may be no trace, or gone by now
 
+    def fail(self, error: OSError | Error) -> None:
+        reason = f"{self.name}: {error.strerror}" if isinstance(error, OSError) else str(error)
+        if self.required:
+            raise Error(reason) from None
+        log.warning("skipped %s", reason)
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -35,12 +41,15 @@ class Selection:
     ranks: frozenset[int] = frozenset()
     jobs: frozenset[str] = frozenset()
     hosts: frozenset[str] = frozenset()
+    programs: bool = True  # False leaves only the counters of hosts and GPUs
 
     @property
     def names_programs(self) -> bool:
         return bool(self.pids or self.ranks or self.jobs)
 
     def admits(self, process: Process) -> bool:
+        if process.is_program and not self.programs:
+            return False
         facts = [(self.hosts, process.host)] + process.is_program * [
             (self.pids, process.pid),
             (self.ranks, process.rank),
@@ -78,10 +87,7 @@ def _inspect(source: Source) -> TraceFile | None:
                 for _, _, chunk in format.chunks(file):
                     summary.add(chunk)
     except (OSError, Error) as error:
-        reason = f"{source.name}: {error.strerror}" if isinstance(error, OSError) else str(error)
-        if source.required:
-            raise Error(reason) from None
-        log.warning("skipped %s", reason)
+        source.fail(error)
         return None
     return TraceFile(source, header, summary, header.base, {})
 
@@ -89,7 +95,7 @@ def _inspect(source: Source) -> TraceFile | None:
 def _align_clocks(files: list[TraceFile]) -> None:
     """One boot's files all go by the wall clock of its newest, so a step of it bends nothing."""
     offsets = {}
-    for file in sorted(files, key=lambda f: f.header.profd.monotonic_ns + f.summary.span()[1]):
+    for file in sorted(files, key=lambda f: f.header.profd.monotonic_ns + f.header.profd.opened_ns):
         offsets[file.header.profd.boot] = file.header.base - file.header.profd.monotonic_ns
     for file in files:
         if file.header.profd.boot:
@@ -97,13 +103,13 @@ def _align_clocks(files: list[TraceFile]) -> None:
 
 
 class Catalog:
-    """The selected files, in the order in which they end, and the selected processes."""
+    """The selected files, in the order in which they were begun, and the selected processes."""
 
     def __init__(self, sources: Iterable[Source], selection: Selection, where: str = "") -> None:
         found = {file.header.profd.id: file for file in map(_inspect, sources) if file}
         files = list(found.values())
         _align_clocks(files)
-        files.sort(key=lambda file: file.span()[1])
+        files.sort(key=lambda file: file.base + file.header.profd.opened_ns)
         self._files_seen, self._where = len(files), where
         self.selection = selection
         self.processes: dict[int, Process] = {}  # by their pid on the joined timeline

@@ -8,13 +8,15 @@ import fcntl
 import itertools
 import os
 import re
+import struct
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable
 from datetime import datetime
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
+from profd.trace.format import read_header
 from profd.trace.writer import TraceWriter
 
 PARTIAL = ".partial"
@@ -44,14 +46,31 @@ def claim(output_dir: Path, stem: str) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o600)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
             os.close(lock)
             continue
         except OSError:
             pass  # some network file systems have no locks
         break
     return folder
+
+
+def _is_claimed(folder: Path) -> bool:
+    """Asks without taking the lock, which could turn a starting daemon away."""
+    try:
+        with (folder / "lock").open("rb") as lock:
+            holder = fcntl.fcntl(lock, fcntl.F_GETLK, struct.pack("h30x", fcntl.F_WRLCK))
+    except OSError:
+        return True
+    return bool(struct.unpack_from("h", holder)[0] != fcntl.F_UNLCK)
+
+
+def abandoned_folders(own: Path) -> list[Path]:
+    """Those that this user's daemons left on this host, as when the socket's path was changed."""
+    pattern = re.compile(re.escape(host_name()) + r"-[0-9a-f]{8}(-\d+)?")
+    others = (path for path in own.parent.glob("*") if path != own and pattern.fullmatch(path.name))
+    return [path for path in others if path.stat().st_uid == os.geteuid() and not _is_claimed(path)]
 
 
 def _stamp(wall_ns: int) -> str:
@@ -73,6 +92,19 @@ def final_path(writer: TraceWriter) -> Path:
     suffix = ".json.gz" if writer.compress else ".json"
     name = f"{stem}-{_stamp(first)}-{_stamp(last + 999_999)}-{writer.header.profd.id[:4]}{suffix}"
     return writer.path.with_name(name)
+
+
+def open_trace(path: Path) -> BinaryIO:
+    """A partial file may have been finished, and so renamed, since it was listed."""
+    try:
+        return path.open("rb")
+    except FileNotFoundError:
+        if path.suffix == PARTIAL:
+            for final in path.parent.glob(f"*Z-{path.stem.rpartition('-')[2][:4]}.json*"):
+                with final.open("rb") as file:
+                    if path.stem.endswith(read_header(file, final).profd.id):
+                        return final.open("rb")
+        raise
 
 
 class StoredTrace(NamedTuple):

@@ -41,6 +41,7 @@ class Origin(msgspec.Struct, kw_only=True):
     id: str = ""  # copies of a file share it
     boot: str = ""  # files of one boot share a monotonic clock,
     monotonic_ns: int = 0  # which read this at the base
+    opened_ns: int = 0  # when the file was begun: unlike its events, always in order
 
 
 class Header(msgspec.Struct, rename={"base": "baseTimeNanoseconds"}):
@@ -48,11 +49,11 @@ class Header(msgspec.Struct, rename={"base": "baseTimeNanoseconds"}):
     profd: Origin
 
     @classmethod
-    def new(cls, base: int, host: str, boot: str = "", monotonic_ns: int = 0) -> "Header":
-        identity = {"id": secrets.token_hex(8), "version": VERSION}
-        return cls(
-            base, Origin(format=FORMAT, host=host, boot=boot, monotonic_ns=monotonic_ns, **identity)
+    def new(cls, base: int, host: str, boot: str = "", **times: int) -> "Header":
+        origin = Origin(
+            format=FORMAT, host=host, version=VERSION, id=secrets.token_hex(8), boot=boot
         )
+        return cls(base, msgspec.structs.replace(origin, **times))
 
     def line(self) -> bytes:
         return msgspec.json.encode(self)[:-1] + _EVENTS_OPEN

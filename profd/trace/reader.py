@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import duckdb
 
@@ -147,7 +148,8 @@ class Reader:
         )
         files = self._catalog.files
         for index, file in enumerate(files):
-            self._load(file)
+            if not self._load(file):
+                continue
             self._join_pieces()
             self._drop_repeats(
                 keep_from=min(later.span()[0] for later in files[index : index + 64])
@@ -163,9 +165,15 @@ class Reader:
         used = {name: known[name] for name in re.findall(r"\$(\w+)", query)}
         return self.database.execute(query, used)
 
-    def _load(self, file: TraceFile) -> None:
+    def _load(self, file: TraceFile) -> bool:
         try:
-            self._unpack(file)
+            trace = file.source.open()
+        except (OSError, Error) as error:
+            file.source.fail(error)  # retention may have deleted it since it was listed
+            return False
+        try:
+            with trace:
+                self._unpack(file, trace)
             self._run(
                 _LOAD,
                 path=str(self._lines),
@@ -178,10 +186,11 @@ class Reader:
         except duckdb.InvalidInputException as error:
             reason = str(error).splitlines()[0].replace(str(self._lines), "it")
             raise Error(f"{file.source.name} is damaged: {reason}") from None
+        return True
 
-    def _unpack(self, file: TraceFile) -> None:
+    def _unpack(self, file: TraceFile, trace: BinaryIO) -> None:
         found = format.Summary()
-        with file.source.open() as trace, self._lines.open("wb") as lines:
+        with self._lines.open("wb") as lines:
             for index, (_, text, summary) in enumerate(format.chunks(trace)):
                 lines.write((text if index else text.partition(b"\n")[2]).replace(b",\n", b"\n"))
                 found.add(summary)

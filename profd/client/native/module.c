@@ -4,15 +4,30 @@
 #define RECORDING_CALL(name)                                                                       \
     static PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count,    \
                           PyObject *keywords)
+/* Arguments are ignored: `step(i)` and the nvtx package's `pop_range(domain)` are natural. */
 #define PLAIN_CALL(name)                                                                           \
-    static PyObject *name(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none))
+    static PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *Py_UNUSED(args),           \
+                          Py_ssize_t Py_UNUSED(count), PyObject *Py_UNUSED(keywords))
 
 PyObject *describe_value, *decorate, *color_names;
-static PyObject *operator_category;
+static PyObject *operator_category, *is_the_programs_own;
 
 int forgive_error(void) {
-    if (!PyErr_ExceptionMatches(PyExc_Exception)) return -1;
-    PyErr_Clear();
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    if (traceback) PyException_SetTraceback(error, traceback);
+    PyObject *verdict = PyObject_CallOneArg(is_the_programs_own, error);
+    Py_XDECREF(verdict); /* True and False outlive this */
+    if (verdict == Py_True) {
+        PyErr_Restore(type, error, traceback);
+        return -1;
+    }
+    Py_DECREF(type);
+    Py_DECREF(error);
+    Py_XDECREF(traceback);
+    if (!verdict && PyErr_ExceptionMatches(PyExc_RecursionError)) PyErr_Clear();
+    if (PyErr_Occurred()) return -1;
     profd_core_count_loss(PROFD_BAD_CALL);
     return 0;
 }
@@ -41,9 +56,7 @@ RECORDING_CALL(push_range) {
     Py_RETURN_NONE;
 }
 
-/* The nvtx package's takes a domain. Here a lane has one stack, so arguments are ignored. */
-static PyObject *pop_range(PyObject *Py_UNUSED(module), PyObject *const *Py_UNUSED(args),
-                           Py_ssize_t Py_UNUSED(count), PyObject *Py_UNUSED(keywords)) {
+PLAIN_CALL(pop_range) {
     profd_core_pop(current_lane());
     Py_RETURN_NONE;
 }
@@ -127,11 +140,13 @@ static PyMethodDef functions[] = {
     {"end_range", METHOD(end_range), WITH_KEYWORDS, "End a range from start_range, on any thread."},
     {"mark", METHOD(mark), WITH_KEYWORDS, "Record an instant."},
     {"counter", METHOD(counter), WITH_KEYWORDS, "Record the value of a counter."},
-    {"step", step, METH_NOARGS, "End one step and begin the next."},
-    {"pause", pause_process, METH_NOARGS, "Leave out what this process begins from now on."},
-    {"resume", resume_process, METH_NOARGS, "Undo pause()."},
-    {"connect", connect_now, METH_NOARGS, "Become a client now."},
-    {"hand_over", hand_over, METH_NOARGS, "Try the daemon now, if anything was recorded."},
+    {"step", METHOD(step), WITH_KEYWORDS, "End one step and begin the next."},
+    {"pause", METHOD(pause_process), WITH_KEYWORDS,
+     "Leave out what this process begins from now on."},
+    {"resume", METHOD(resume_process), WITH_KEYWORDS, "Undo pause()."},
+    {"connect", METHOD(connect_now), WITH_KEYWORDS, "Become a client now."},
+    {"hand_over", METHOD(hand_over), WITH_KEYWORDS,
+     "Try the daemon now, if anything was recorded."},
     {NULL, NULL, 0, NULL},
 };
 
@@ -148,6 +163,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (arguments_init() < 0 || lanes_init() < 0 || ready_init() < 0 || range_init() < 0 ||
         !(operator_category = PyUnicode_InternFromString("operator")) ||
         !(describe_value = import_from("profd.client.values", "describe")) ||
+        !(is_the_programs_own = import_from("profd.client.values", "is_the_programs_own")) ||
         !(color_names = import_from("profd.colors", "NAMED")) ||
         !(decorate = import_from("profd.client.decorators", "decorate")))
         return NULL;

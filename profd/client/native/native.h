@@ -1,7 +1,7 @@
 /* The Python binding of libprofd: what its files offer one another.
  *
  * Nothing that a program passes may raise. The one exception that does get through is the
- * program's own KeyboardInterrupt or SystemExit, arriving while a value is being converted. */
+ * program's own, from a signal handler that runs while a value is being converted. */
 #ifndef PROFD_NATIVE_H
 #define PROFD_NATIVE_H
 

@@ -11,6 +11,7 @@ typedef struct {
     PyObject_HEAD
     struct spec spec;
     enum profd_placement placement;
+    bool named_by_callable;
     Py_ssize_t count, capacity;
     struct entry *entries, only_entry;
 } Range;
@@ -21,6 +22,7 @@ static Range *allocate(void) {
     Range *self = PyObject_New(Range, &RangeType);
     if (!self) return NULL;
     self->placement = PROFD_NESTED;
+    self->named_by_callable = false;
     self->count = 0;
     self->capacity = 1;
     self->entries = &self->only_entry;
@@ -161,22 +163,22 @@ static PyObject *range_setstate(Range *self, PyObject *state) {
     Py_RETURN_NONE;
 }
 
-static PyObject *range_call(PyObject *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+static PyObject *range_call(Range *self, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     PyObject *function;
+    /* It stands where a function should. Passing over that would change the program's results. */
+    if (self->named_by_callable)
+        return PyErr_Format(PyExc_TypeError, "as a decorator it needs parentheses: @profd.range()");
     if (!PyArg_UnpackTuple(args, "range", 1, 1, &function)) return NULL;
     return PyObject_CallFunctionObjArgs(decorate, self, function, NULL);
 }
 
 PyObject *new_range(arguments given) {
-    /* `@profd.range`, written without parentheses, is given the function in place of a name. */
-    PyObject *function = given[NAME] && PyFunction_Check(given[NAME]) ? given[NAME] : NULL;
-    if (function) given[NAME] = NULL;
     Range *self = allocate();
-    if (self && spec_init(&self->spec, given) < 0) Py_CLEAR(self);
-    if (!self || !function) return (PyObject *)self;
-    PyObject *decorated = PyObject_CallFunctionObjArgs(decorate, self, function, NULL);
-    Py_DECREF(self);
-    return decorated;
+    if (!self) return NULL;
+    PyTypeObject *name_type = given[NAME] ? Py_TYPE(given[NAME]) : &PyUnicode_Type;
+    self->named_by_callable = name_type->tp_call || name_type->tp_descr_get;
+    if (spec_init(&self->spec, given) < 0) Py_CLEAR(self);
+    return (PyObject *)self;
 }
 
 static PyObject *range_vectorcall(PyObject *Py_UNUSED(type), PyObject *const *args, size_t count,
@@ -215,7 +217,7 @@ PyTypeObject RangeType = {
     .tp_dealloc = (destructor)range_dealloc,
     .tp_new = range_new,
     .tp_vectorcall = range_vectorcall,
-    .tp_call = range_call,
+    .tp_call = (ternaryfunc)range_call,
     .tp_methods = range_methods,
 };
 

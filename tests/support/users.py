@@ -1,0 +1,45 @@
+"""Running commands as other users, and in containers. All of it needs root."""
+
+import os
+import sys
+from pathlib import Path
+
+from tests.support.traces import require
+
+ALICE, BOB, ADMINS = 61001, 61002, 61000
+PYTHON_FOLDERS = sorted({str(Path(prefix).resolve()) for prefix in (sys.prefix, sys.base_prefix)})
+
+# Covers each closed folder above Python with an open one that holds only Python. It happens in a
+# mount namespace of the command's own, so the machine's permissions stay as they are.
+_OPEN_UP = """
+set -e
+exec 7<"$2" 8<"$3"
+for closed in $1; do mount -t tmpfs -o mode=755 tmpfs "$closed"; done
+mkdir -p "$2" "$3"
+mount -c --bind /proc/self/fd/7 "$2"
+mount -c --bind /proc/self/fd/8 "$3"
+exec 7<&- 8<&-
+shift 3
+exec "$@"
+"""
+
+
+def require_root():
+    require(os.geteuid() == 0, "root, to act as other users and make namespaces")
+
+
+def as_user(uid, *groups, capabilities=""):
+    """The words to put before a command."""
+    above = {parent for folder in PYTHON_FOLDERS for parent in Path(folder).parents}
+    closed = sorted(folder for folder in above if not folder.stat().st_mode & 0o001)
+    outermost = [str(each) for each in closed if not set(each.parents) & set(closed)]
+    return [
+        *("unshare", "--mount", "sh", "-c", _OPEN_UP, "sh", " ".join(outermost)),
+        *(PYTHON_FOLDERS[0], PYTHON_FOLDERS[-1]),
+        *("setpriv", f"--reuid={uid}", f"--regid={uid}"),
+        f"--groups={','.join(map(str, groups))}" if groups else "--clear-groups",
+        *([f"--inh-caps={capabilities}", f"--ambient-caps={capabilities}"] if capabilities else []),
+    ]
+
+
+IN_CONTAINER = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]

@@ -1,0 +1,167 @@
+"""The shipped units, installed by `profctl install-service` under a real, private systemd."""
+
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.host import until
+from tests.support.traces import Trace, require
+from tests.support.users import IN_CONTAINER
+
+UNITS = Path(__file__).parent.parent / "systemd"
+WAITING = 'with profd.range("before"): pass\nwith profd.range("open"):\n wait()\n with profd.range("during"): pass\n wait()'
+
+
+@pytest.fixture
+def service(systemd):
+    systemd.override("RestartSec=0")
+    systemd.profctl("install-service")
+    yield systemd
+    assert "Traceback" not in systemd.journal()
+
+
+def python(systemd, source, **options):
+    return systemd.spawn(sys.executable, systemd.host.script(source), **options)
+
+
+def kill_inside(program):
+    """`program` is nsenter, and the one to kill is its child."""
+    psutil.Process(program.pid).children()[0].kill()
+    program.wait()
+
+
+def test_the_system_unit_is_hardened():
+    require(shutil.which("systemd-analyze"), "systemd-analyze")
+    command = ["systemd-analyze", "security", "--offline=true", "--threshold=30"]
+    subprocess.run([*command, UNITS / "system/profd.service"], check=True, capture_output=True)
+
+
+def test_install_service_says_what_it_did_and_ends_with_a_running_service(systemd):
+    said = systemd.profctl("install-service").stdout
+    assert "wrote /etc/systemd/system/profd.service" in said and "wrote /etc/profd/config.toml" in said
+    assert "profd is running at /run/profd/profd.sock, and writes to /var/lib/profd/" in said
+    assert [systemd.property(name) for name in ("ActiveState", "UnitFileState")] == ["active", "enabled"]
+    systemd.run("systemd-analyze", "verify", "--recursive-errors=no", "profd.service", "profd.socket")
+    until(lambda: systemd.property("StatusText").startswith("recording; 0 clients"))
+    assert "kept /etc/systemd/system/profd.service" in systemd.profctl("install-service").stdout
+    assert "needs root" in systemd.profctl("install-service", user="alice", code=1).stderr
+
+
+def test_the_hardened_service_polls_gpus_serves_users_and_writes_where_it_is_told(systemd, driver):
+    shutil.copy(Path(driver.environment["LD_LIBRARY_PATH"]) / "libnvidia-ml.so.1", systemd.host.root)
+    systemd.override(f"Environment=LD_LIBRARY_PATH={systemd.host.root}")
+    systemd.path("/etc/profd").mkdir()
+    systemd.path("/etc/profd/config.toml").write_text('output_dir = "/srv/my traces 100%"')
+    systemd.profctl("install-service")
+    until(lambda: (gpus := systemd.status()["gpus"]) and gpus[0]["counters"])
+    python(systemd, 'with profd.range("alices"): pass', user="alice").finish()
+    systemd.run(*IN_CONTAINER, sys.executable, systemd.host.script('profd.mark("m"); profd.dump()'))
+    assert systemd.profctl("dump", user="alice").stdout.startswith("/srv/my traces 100%/")
+    trace = Trace(systemd.export())
+    assert trace.names() == ["alices"] and 87 in trace.counter("utilization")
+    assert list(systemd.path("/srv").glob("*/*/uid-0-in-*"))
+
+
+def test_the_sandbox_leaves_what_nvml_and_a_sampler_need(systemd):
+    probe = systemd.host.script("""
+        import ctypes, platform, struct
+        open("/dev/nvidiactl", "r+b").close()
+        perf_event_open, bpf = {"x86_64": (298, 321), "aarch64": (241, 280)}[platform.machine()]
+        call = ctypes.CDLL(None).syscall
+        assert call(perf_event_open, struct.pack("IIQ112x", 1, 128, 0), 1, -1, -1, 0) >= 0  # on pid 1
+        assert call(bpf, 0, struct.pack("IIII56x", 27, 0, 0, 4096), 72) >= 0  # a ring buffer
+    """)
+    systemd.run("mknod", "-m", "666", "/dev/nvidiactl", "c", "1", "3")
+    systemd.override(f"ExecStartPre={sys.executable} {probe}")
+    systemd.profctl("install-service")
+    assert "status=0" in systemd.property("ExecStartPre")
+    assert (systemd.property("DevicePolicy"), systemd.property("DeviceAllow")) == ("auto", "")
+
+
+def test_the_socket_starts_the_service_and_keeps_its_folder(service):
+    inode = service.path("/run/profd").stat().st_ino
+    service.run("systemctl", "stop", "profd.service")
+    python(service, 'with profd.range("first"): pass', user="alice").finish()
+    until(lambda: service.property("ActiveState") == "active")
+    assert Trace(service.export()).names() == ["first"]
+    service.run("systemctl", "restart", "profd.socket", "profd.service")
+    assert service.path("/run/profd").stat().st_ino == inode
+
+
+def test_stop_finishes_the_files_and_start_takes_back_other_users_programs(service):
+    program = python(service, WAITING, user="alice")
+    program.reached()
+    service.run("systemctl", "stop", "profd.service")
+    assert service.property("Result") == "success"
+    files = list(service.path("/var/lib/profd").rglob("profile*"))
+    assert Trace(*files).names() == ["before"]
+    service.run("systemctl", "start", "profd.service")
+    assert [client["open_ranges"][0]["name"] for client in service.status()["clients"]] == ["open"]
+
+
+def test_reload_and_the_journal(service):
+    service.path("/etc/profd/config.toml").write_text("dump_period = 5")
+    service.run("systemctl", "reload", "profd")
+    until(lambda: 'dump_period = "5s"' in service.profctl("config").stdout)
+    service.path("/etc/profd/config.toml").write_text("dump_perod = 7")
+    service.run("systemctl", "reload", "profd")
+    error = until(lambda: service.journal("--priority=err"))
+    assert error.startswith("keeping the old settings: /etc/profd/config.toml: unknown setting")
+    assert len(error.splitlines()) == 1 and "listening on /run/profd/profd.sock" in service.journal()
+
+
+def test_the_watchdog_replaces_a_daemon_that_stands_still(systemd):
+    systemd.override("WatchdogSec=3", "RestartSec=0")
+    systemd.profctl("install-service")
+    first = systemd.status()["pid"]
+    pings = set()
+    until(lambda: pings.add(systemd.property("WatchdogTimestampMonotonic")) or len(pings) > 4)
+    assert systemd.status()["pid"] == first
+    systemd.signal_daemon(signal.SIGSTOP)
+    until(lambda: systemd.property("NRestarts") == "1")
+    assert systemd.status()["pid"] != first
+
+
+def test_a_program_that_dies_while_the_daemon_is_away_is_still_recorded(service):
+    program = python(service, WAITING, user="alice")
+    program.reached()
+    until(lambda: service.property("NFileDescriptorStore") == "1")
+    service.signal_daemon(signal.SIGSTOP)
+    program.advance()
+    kill_inside(program)
+    python(service, 'with profd.range("brief"): pass', user="alice").finish()
+    service.signal_daemon(signal.SIGKILL)
+
+    service.host.root.chmod(0o777)
+    trace = Trace(service.export(user="alice"))
+    assert trace.outline() == [("before", 0), ("open", 0), ("during", 1), ("brief", 0)]
+    assert trace.one("open")["args"]["unfinished"] and trace.lost() == {}
+    until(lambda: service.property("NFileDescriptorStore") == "0")
+
+
+def test_a_user_service(systemd):
+    systemd.run("systemctl", "start", "alices-manager")
+    alice = {"user": "alice", "env": {"HOME": "/home/alice", "XDG_RUNTIME_DIR": "/run/user/61001"}}
+    said = systemd.profctl("install-service", "--user", **alice).stdout
+    assert "wrote /home/alice/.config/systemd/user/profd.service" in said
+    assert "running at /run/user/61001/profd/profd.sock, and writes to /home/alice/.local/state/profd" in said
+    program = python(systemd, WAITING, **alice)
+    program.reached()
+    systemd.run("systemctl", "--user", "restart", "profd", **alice)
+    program.finish()
+    systemd.profctl("export", "-o", "/home/alice/out.json", **alice)
+    shutil.copy(systemd.path("/home/alice/out.json"), systemd.host.root)
+    assert Trace(systemd.host.root / "out.json").outline() == [("before", 0), ("open", 0), ("during", 1)]
+
+
+def test_an_installation_that_the_service_user_cannot_run_is_explained(systemd):
+    if sys.prefix.startswith("/usr/"):
+        pytest.skip("needs a virtual environment")
+    systemd.path(Path(sys.prefix).parent).chmod(0o700)
+    assert "the user profd cannot run" in systemd.profctl("install-service", code=1).stderr
+    assert not systemd.path("/etc/systemd/system/profd.service").exists()
