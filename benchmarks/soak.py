@@ -1,6 +1,6 @@
 """One daemon under mixed load and faults. Fails if its memory or descriptors grow.
 
-    python -m benchmarks.soak [MINUTES]
+python -m benchmarks.soak [MINUTES]
 """
 
 import contextlib
@@ -73,7 +73,9 @@ class Faults:
 
     def frames(self):
         starts = [{"type": "range_start", "id": n, "name": f"f{n}", "task": n} for n in range(2000)]
-        send_lines(self._host.socket, starts + [{"type": "range_stop", "id": n} for n in range(1500)])
+        send_lines(
+            self._host.socket, starts + [{"type": "range_stop", "id": n} for n in range(1500)]
+        )
 
     def garbage(self):
         exchange(self._host.socket, random.randbytes(5000))
@@ -88,7 +90,9 @@ class Faults:
             shutil.rmtree(self._host.output_dir, ignore_errors=True)
 
     def gpu_fails(self):
-        fault = random.choice([("error:*", 0, 15), ("error:*", nvml.ALL, 1), ("hang:PowerUsage", 1, 1)])
+        fault = random.choice(
+            [("error:*", 0, 15), ("error:*", nvml.ALL, 1), ("hang:PowerUsage", 1, 1)]
+        )
         self._driver.play(("noise", nvml.ALL, 1), fault)
         time.sleep(1)
         self._driver.play(("noise", nvml.ALL, 1))

@@ -1,6 +1,6 @@
 """profd: the flight recorder for GPU hosts."""
 
-from profd.client import (
+from profd.client._native import (
     counter,
     end_range,
     mark,

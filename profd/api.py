@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from profd import control, protocol
-from profd.client import hand_over
+from profd.client._native import hand_over
 
 
 def _ask(request: protocol.Request, timeout: float = control.WRITING_TIMEOUT) -> dict[str, Any]:

@@ -7,8 +7,8 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support import nvml  # noqa: E402
 from tests.support.host import Host  # noqa: E402
-from tests.support.traces import Trace  # noqa: E402
 from tests.support.systemd import Systemd  # noqa: E402
+from tests.support.traces import Trace  # noqa: E402
 
 # In a background job SIGINT is ignored, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -40,14 +40,23 @@ def test_every_range_is_accounted_for_exactly_once(host, systemd, worker, seed):
         "max_file_size": dice.choice(["200kB", "128MB"]),
         "compress": dice.choice(["true", "false"]),
     }
-    systemd.override("RestartSec=0", *(f"Environment=PROFD_{k.upper()}={v}" for k, v in settings.items()))
+    systemd.override(
+        "RestartSec=0", *(f"Environment=PROFD_{k.upper()}={v}" for k, v in settings.items())
+    )
     systemd.profctl("install-service")
 
     names, running, daemon_kills = [], [], 0
 
     def start_client():
         names.append(f"client{len(names)}")
-        running.append(systemd.spawn(program, names[-1], THREADS, env={"PROFD_JOB": names[-1], "PROFD_RING_SIZE": "200MB"}))
+        running.append(
+            systemd.spawn(
+                program,
+                names[-1],
+                THREADS,
+                env={"PROFD_JOB": names[-1], "PROFD_RING_SIZE": "200MB"},
+            )
+        )
         running[-1].reached()
 
     def kill_client():
@@ -75,4 +84,4 @@ def test_every_range_is_accounted_for_exactly_once(host, systemd, worker, seed):
     assert trace.lost() == {} and len(trace.pieces()) == len(trace.ranges())
     assert "Traceback" not in systemd.journal()
     files = list(systemd.path("/var/lib/profd").rglob("profile*.json*"))
-    assert Trace(dice.choice(sorted(files))).query()== []  # whole, and nothing that Perfetto minds
+    assert Trace(dice.choice(sorted(files))).query() == []  # whole, and nothing that Perfetto minds

@@ -18,7 +18,9 @@ def test_a_healthy_host(host, driver):
     daemon = host.daemon(env=driver.environment, gpu_period="50ms", max_total_size="1MB")
     until(lambda: daemon.status()["gpus"])
     found = findings(host.profctl("doctor"))
-    assert [found[check][0] for check in ("settings", "socket", "permissions", "disk")] == ["ok"] * 4
+    assert [found[check][0] for check in ("settings", "socket", "permissions", "disk")] == [
+        "ok"
+    ] * 4
     assert found["driver"] == ("ok", "NVML reports 2 GPUs") and "sampler" in found
 
 
@@ -29,7 +31,9 @@ def test_each_failure_comes_with_its_fix(host, driver):
     assert found["socket"][0] == "FAIL" and "install-service" in found["socket"][1]
     assert found["disk"][0] == "FAIL" and "set output_dir" in found["disk"][1]
     assert found["driver"][0] == "FAIL" and "a reboot usually fixes that" in found["driver"][1]
-    found = findings(host.profctl("doctor", env=driver.environment | {"PROFD_COMPRESS": "maybe"}, code=1))
+    found = findings(
+        host.profctl("doctor", env=driver.environment | {"PROFD_COMPRESS": "maybe"}, code=1)
+    )
     assert found["settings"][0] == "FAIL" and "PROFD_COMPRESS" in found["settings"][1]
 
 

@@ -1,7 +1,6 @@
 """Faults around a running daemon, each injected for real."""
 
 import glob
-import json
 import os
 import resource
 import shutil
@@ -9,11 +8,8 @@ import signal
 import socket
 import time
 
-import psutil
 import pytest
 
-from profd import protocol
-from profd.errors import Error
 from tests.support.frames import frame, unframe
 from tests.support.host import BIN, until
 from tests.support.traces import Trace, require
@@ -35,12 +31,16 @@ def small_disk(host):
     host.output_dir.mkdir()
     mount = 'mount -t tmpfs -o size=300k tmpfs "$PROFD_OUTPUT_DIR" && exec "$@"'
     daemon = host.daemon(wrapper=["unshare", "--mount", "sh", "-c", mount, "sh"])
-    return daemon, lambda script: host.run("nsenter", "-m", "-t", daemon.process.pid, "sh", "-c", script)
+    return daemon, lambda script: host.run(
+        "nsenter", "-m", "-t", daemon.process.pid, "sh", "-c", script
+    )
 
 
 def test_a_stopped_daemon_never_holds_up_a_program(host, daemon):
     program = host.python(
-        'profd.mark("connected"); wait()\n' + BURST.format(300_000) + 'wait(); profd.mark("resumed")',
+        'profd.mark("connected"); wait()\n'
+        + BURST.format(300_000)
+        + 'wait(); profd.mark("resumed")',
         env={"PROFD_RING_SIZE": "64kB"},
     )
     program.reached()
@@ -63,6 +63,9 @@ def test_a_full_disk_is_counted_and_recording_resumes(host, small_disk):
     until(lambda: beside('find "$PROFD_OUTPUT_DIR" -name "*.partial" -size +0').stdout)
     beside('cat /dev/zero >"$PROFD_OUTPUT_DIR/ballast" || true')
     host.python(BURST.format(20_000)).finish()
+    host.spawn(
+        BIN / "profctl", "dump"
+    ).wait()  # the last page of the file may have room to finish it
     assert "No space left on device" in host.profctl("dump", code=1).stderr
     assert "FAIL  disk" in host.profctl("doctor", code=1).stdout
     assert daemon.status()["lost"]["disk_full"] > 10_000 and "lost" in daemon.log
@@ -95,7 +98,9 @@ def test_deleting_the_output_folder_loses_nothing_of_the_current_file(host, daem
     program = host.python(BURST.format(100) + "wait()\n" + BURST.format(100))
     until(lambda: list(host.output_dir.rglob("*.partial")))
     program.reached()
-    until(lambda: shutil.rmtree(host.output_dir, ignore_errors=True) or not host.output_dir.exists())
+    until(
+        lambda: shutil.rmtree(host.output_dir, ignore_errors=True) or not host.output_dir.exists()
+    )
     program.finish()
     trace = Trace(*daemon.dump())
     assert (len(trace.ranges("x")), trace.lost()) == (200, {})
@@ -126,7 +131,7 @@ def test_two_daemons_share_an_output_folder(host, daemon):
 
 def test_near_its_limit_of_descriptors_the_daemon_refuses_clients_but_not_profctl(host):
     daemon = host.daemon(wrapper=["prlimit", "--nofile=96:96"])
-    source = 'with profd.range("x"):\n wait()\n profd.client.hand_over()\n wait()'
+    source = 'with profd.range("x"):\n wait()\n profd.client._native.hand_over()\n wait()'
     programs = [host.python(source) for _ in range(16)]
     for program in programs:
         program.reached()
@@ -155,12 +160,17 @@ def test_with_no_descriptor_left_at_all_the_daemon_waits_and_recovers(host, daem
 
 @pytest.mark.parametrize("step", ["-3600", "+3600"])
 def test_a_step_of_the_wall_clock_changes_no_duration_or_nesting(host, step):
-    libraries = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1") + glob.glob("/usr/lib*/faketime/libfaketimeMT.so.1")
+    libraries = glob.glob("/usr/lib/*/faketime/libfaketimeMT.so.1") + glob.glob(
+        "/usr/lib*/faketime/libfaketimeMT.so.1"
+    )
     require(libraries, "libfaketime")
     offset = host.root / "offset"
     offset.write_text("+0")
     fake = {"LD_PRELOAD": libraries[0], "FAKETIME_TIMESTAMP_FILE": offset, "FAKETIME_NO_CACHE": 1}
-    daemon = host.daemon(env=fake | {"FAKETIME_DONT_FAKE_MONOTONIC": 1, "FAKETIME_FORCE_MONOTONIC_FIX": 0, "NO_FAKE_STAT": 1})
+    daemon = host.daemon(
+        env=fake
+        | {"FAKETIME_DONT_FAKE_MONOTONIC": 1, "FAKETIME_FORCE_MONOTONIC_FIX": 0, "NO_FAKE_STAT": 1}
+    )
     began = time.monotonic_ns()
     program = host.python("""
         with profd.range("outer"):
@@ -176,7 +186,10 @@ def test_a_step_of_the_wall_clock_changes_no_duration_or_nesting(host, step):
     daemon.dump()
     program.finish()
     (second,) = daemon.dump()
-    bases = [Trace(path).document["baseTimeNanoseconds"] - Trace(path).document["profd"]["monotonic_ns"] for path in (first, second)]
+    bases = [
+        Trace(path).document["baseTimeNanoseconds"] - Trace(path).document["profd"]["monotonic_ns"]
+        for path in (first, second)
+    ]
     assert (bases[1] - bases[0]) / 1e9 == pytest.approx(int(step), abs=1)
     joined = Trace(host.export())
     assert joined.outline() == [("outer", 0), ("before", 1), ("across", 1), ("after", 1)]
@@ -187,13 +200,18 @@ def test_a_step_of_the_wall_clock_changes_no_duration_or_nesting(host, step):
     ("damage", "reason"),
     [
         ('struct.pack_into("Q", memory, 64, 2**40)', "is not within a lap of its tail"),
-        ('struct.pack_into("I", memory, 0xa14000 + 48 + 32, 10**6)', "a label that was never published"),
+        (
+            'struct.pack_into("I", memory, 0xa14000 + 48 + 32, 10**6)',
+            "a label that was never published",
+        ),
         ('struct.pack_into("q", memory, 0xa14000 + 48 + 8, -1)', "times are not those"),
     ],
 )
 def test_a_program_that_corrupts_its_ring_is_cut_off_alone(host, daemon, damage, reason):
     bystander = host.python('with profd.range("bystander"): wait()')
-    vandal = host.python(f'profd.mark("a"); wait()\nprofd.mark("b")\n{OWN_MEMORY}{damage}\nwait()\n{BURST.format(100)}')
+    vandal = host.python(
+        f'profd.mark("a"); wait()\nprofd.mark("b")\n{OWN_MEMORY}{damage}\nwait()\n{BURST.format(100)}'
+    )
     bystander.reached(), vandal.reached()
     files = daemon.dump()
     daemon.process.send_signal(signal.SIGSTOP)

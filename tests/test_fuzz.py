@@ -3,12 +3,7 @@
 import contextlib
 import fcntl
 import itertools
-import json
-import mmap
 import os
-import sys
-import time
-
 from pathlib import Path
 
 import msgspec
@@ -42,7 +37,11 @@ NOBODY = Peer(0, 0, frozenset(), None, None), Owner(0), 1
 
 def write(path, batches):
     """As the daemon would. Reading it back checks that it is strict JSON."""
-    writer, encoder, summary = TraceWriter(path, Header.new(0, "host"), compress=False), Encoder(0), Summary()
+    writer, encoder, summary = (
+        TraceWriter(path, Header.new(0, "host"), compress=False),
+        Encoder(0),
+        Summary(),
+    )
     parts = [part for batch in batches for part in encoder.encode(batch, summary)]
     writer.append([*parts, *encoder.arrows.remaining()], summary)
     writer.finish(path)
@@ -65,10 +64,14 @@ def drain(client, budget):
 
 def assert_nested(trace):
     """As Perfetto demands of a thread, and of each async track."""
+
     def lane(event):
         return event["tid"] if event["ph"] == "X" else event["id2"]["local"]
 
-    spans = sorted((str(lane(e)), round(e["ts"] * 1000), -round((e["ts"] + e["dur"]) * 1000)) for e in trace.ranges())
+    spans = sorted(
+        (str(lane(e)), round(e["ts"] * 1000), -round((e["ts"] + e["dur"]) * 1000))
+        for e in trace.ranges()
+    )
     for _, group in itertools.groupby(spans, lambda span: span[0]):
         ends = []
         for _, start, negative_end in group:
@@ -77,8 +80,17 @@ def assert_nested(trace):
             ends.append(-negative_end)
 
 
-SCALARS = st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text(max_size=8)
-VALUES = st.recursive(SCALARS | st.binary(max_size=4), lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3) | st.integers(0, 3), inner, max_size=3), max_leaves=5)
+SCALARS = (
+    st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | st.floats() | st.text(max_size=8)
+)
+VALUES = st.recursive(
+    SCALARS | st.binary(max_size=4),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.text(max_size=3) | st.integers(0, 3), inner, max_size=3)
+    ),
+    max_leaves=5,
+)
 SMALL = st.integers(0, 2)
 FIELDS = {
     "ts": st.integers(0, 12),
@@ -92,15 +104,26 @@ FIELDS = {
 }
 MESSAGES = st.fixed_dictionaries(
     {
-        "type": st.sampled_from(["range_start", "range_stop"] * 4 + ["mark", "counter", "step", "process"]),
+        "type": st.sampled_from(
+            ["range_start", "range_stop"] * 4 + ["mark", "counter", "step", "process"]
+        ),
         "id": SMALL,
         "name": st.text(max_size=5),
         "value": st.floats(),
     },
     optional=FIELDS,
 )
-TIMED = st.builds(lambda message, ts: {key: message[key] for key in ("type", "id", "name", "value")} | {"ts": ts}, MESSAGES, FIELDS["ts"])
-SPOILED = st.builds(lambda message, key, value: message | {key: value}, MESSAGES, st.sampled_from([*FIELDS, "id", "name", "type"]), VALUES)
+TIMED = st.builds(
+    lambda message, ts: {key: message[key] for key in ("type", "id", "name", "value")} | {"ts": ts},
+    MESSAGES,
+    FIELDS["ts"],
+)
+SPOILED = st.builds(
+    lambda message, key, value: message | {key: value},
+    MESSAGES,
+    st.sampled_from([*FIELDS, "id", "name", "type"]),
+    VALUES,
+)
 EDITS = st.lists(st.tuples(st.integers(0, 10**6), st.integers(0, 255)), max_size=3)
 
 
@@ -140,26 +163,48 @@ def test_frames(tmp_path, messages, as_json, edits, step):
 def ring_image():
     """A real program's memory, and where in it there is anything to spoil."""
     with contextlib.closing(Host()) as host:
-        program = host.python("""
+        program = host.python(
+            """
             for n in range(12):
                 with profd.op("conv", args={"n": "x" * 20 * n} if n % 2 else None, flow_out=n or None):
                     profd.mark("m"); profd.counter("c", n); profd.step()
             with profd.range("open", args={"a": 1}): wait()
-        """, env={"PROFD_RING_SIZE": "64kB"})
+        """,
+            env={"PROFD_RING_SIZE": "64kB"},
+        )
         program.reached()
-        (link,) = (each for each in Path(f"/proc/{program.pid}/fd").iterdir() if "memfd" in str(each.readlink()))
+        (link,) = (
+            each
+            for each in Path(f"/proc/{program.pid}/fd").iterdir()
+            if "memfd" in str(each.readlink())
+        )
         image = link.read_bytes()
-    places = [(0, layout.HEADER_SIZE), (0x1000, 64), (0x2000, 64), (layout.THREADS_AT, 64), (layout.LABELS_AT, 512)]
-    places += [(layout.SLOTS_AT + 512 * slot, 96) for slot in range(3)] + [(layout.RING_AT, 6000)] * 4
+    places = [
+        (0, layout.HEADER_SIZE),
+        (0x1000, 64),
+        (0x2000, 64),
+        (layout.THREADS_AT, 64),
+        (layout.LABELS_AT, 512),
+    ]
+    places += [(layout.SLOTS_AT + 512 * slot, 96) for slot in range(3)] + [
+        (layout.RING_AT, 6000)
+    ] * 4
     return image, places
 
 
-WORDS = st.sampled_from([0, 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1, 0x7FF8 << 48]) | st.integers(0, 2**64 - 1) | st.integers(0, 300)
+WORDS = (
+    st.sampled_from([0, 1, 2**31, 2**32 - 1, 2**63, 2**64 - 1, 0x7FF8 << 48])
+    | st.integers(0, 2**64 - 1)
+    | st.integers(0, 300)
+)
 
 
 @seeded
 @given(
-    edits=st.lists(st.tuples(st.integers(0, 11), st.integers(0, 6000), WORDS, st.sampled_from([1, 4, 8])), max_size=4),
+    edits=st.lists(
+        st.tuples(st.integers(0, 11), st.integers(0, 6000), WORDS, st.sampled_from([1, 4, 8])),
+        max_size=4,
+    ),
     budget=st.sampled_from([1, 2000, 10**6]),
 )
 def test_rings(tmp_path, ring_image, edits, budget):
@@ -171,7 +216,11 @@ def test_rings(tmp_path, ring_image, edits, budget):
             os.pwrite(file.fileno(), image[start : start + max(size, 4096)], start)
         for place, offset, value, width in edits:
             start, size = places[place]
-            os.pwrite(file.fileno(), value.to_bytes(8, "little")[:width], start + offset % size // width * width)
+            os.pwrite(
+                file.fileno(),
+                value.to_bytes(8, "little")[:width],
+                start + offset % size // width * width,
+            )
         try:
             client = RingClient(*NOBODY, Ring(file.fileno()), 0)
         except CorruptRing:
@@ -185,15 +234,24 @@ def test_rings(tmp_path, ring_image, edits, budget):
 
 
 @seeded
-@given(compress=st.booleans(), kept=st.floats(0, 1), junk=st.binary(max_size=40), edits=st.just([]) | EDITS)
+@given(
+    compress=st.booleans(),
+    kept=st.floats(0, 1),
+    junk=st.binary(max_size=40),
+    edits=st.just([]) | EDITS,
+)
 def test_repair(tmp_path, compress, kept, junk, edits):
     path, encoder, boundaries = tmp_path / "trace.partial", Encoder(0), []
     path.unlink(missing_ok=True)
     writer = TraceWriter(path, Header.new(0, "host"), compress)
     for n in range(5):
         summary = Summary()
-        event = Event(Kind.RANGE, Label(f"r{n}", "range"), 10 * n, 10 * n + 5, Track.THREAD, id=n + 1, tid=1)
-        writer.append(encoder.encode(batch_of(Process(1, "p", "host", "p"), [event]), summary), summary)
+        event = Event(
+            Kind.RANGE, Label(f"r{n}", "range"), 10 * n, 10 * n + 5, Track.THREAD, id=n + 1, tid=1
+        )
+        writer.append(
+            encoder.encode(batch_of(Process(1, "p", "host", "p"), [event]), summary), summary
+        )
         boundaries.append(writer._committed)
     writer.close()
     data = path.read_bytes()
@@ -204,7 +262,11 @@ def test_repair(tmp_path, compress, kept, junk, edits):
     intact = sum(damaged[:boundary] == data[:boundary] for boundary in boundaries)
     if repaired := TraceWriter.resume(path):
         repaired.finish(tmp_path / "trace.json")
-        names = [event["name"] for event in Trace(tmp_path / "trace.json").events if event.get("ph") == "X"]
+        names = [
+            event["name"]
+            for event in Trace(tmp_path / "trace.json").events
+            if event.get("ph") == "X"
+        ]
         assert names[:intact] == [f"r{n}" for n in range(intact)]
         assert len(names) == intact or edits  # an edit can be harmless
     else:

@@ -32,7 +32,9 @@ def values(samples, metric, **labels):
 
 
 def test_gpus_durations_losses_and_cost(host, driver, port):
-    daemon = host.daemon(metrics_address=f"127.0.0.1:{port}", env=driver.environment, gpu_period="50ms")
+    daemon = host.daemon(
+        metrics_address=f"127.0.0.1:{port}", env=driver.environment, gpu_period="50ms"
+    )
     now = time.monotonic_ns() - 10**9
     frames = []
     for milliseconds in (0.5, 1, 40):
@@ -40,16 +42,34 @@ def test_gpus_durations_losses_and_cost(host, driver, port):
         frames.append({"type": "range_stop", "id": 1, "ts": (now := now + int(milliseconds * 1e6))})
     send_lines(daemon.socket, [*frames, {"type": "nonsense"}])
     daemon.dump()
-    samples = until(lambda: values(found := scrape(port), "profd_gpu_power_watts", gpu="1") and found)
+    samples = until(
+        lambda: values(found := scrape(port), "profd_gpu_power_watts", gpu="1") and found
+    )
 
-    assert values(samples, "profd_gpu_utilization_ratio", uuid="GPU-00000001", model="Stand-in") == [0.87]
+    assert values(
+        samples, "profd_gpu_utilization_ratio", uuid="GPU-00000001", model="Stand-in"
+    ) == [0.87]
     assert values(samples, "profd_gpu_energy_joules_total") == [5000, 5000]
     assert values(samples, "profd_gpu_sm_clock_hertz", gpu="0") == [1.98e9]
-    buckets = {s.labels["le"]: s.value for s in samples if s.labels.get("name") == 'odd "\\\n' and "le" in s.labels}
-    assert [buckets[bound] for bound in ("0.0001", "0.001", "0.025", "0.1", "+Inf")] == [0, 2, 2, 3, 3]
+    buckets = {
+        s.labels["le"]: s.value
+        for s in samples
+        if s.labels.get("name") == 'odd "\\\n' and "le" in s.labels
+    }
+    assert [buckets[bound] for bound in ("0.0001", "0.001", "0.025", "0.1", "+Inf")] == [
+        0,
+        2,
+        2,
+        3,
+        3,
+    ]
     assert values(samples, "profd_range_duration_seconds_sum") == [pytest.approx(0.0415)]
     assert values(samples, "profd_lost_events_total", cause="bad_frame") == [1]
-    for cost in ("process_cpu_seconds_total", "process_resident_memory_bytes", "profd_gpu_poller_process_resident_memory_bytes"):
+    for cost in (
+        "process_cpu_seconds_total",
+        "process_resident_memory_bytes",
+        "profd_gpu_poller_process_resident_memory_bytes",
+    ):
         assert values(samples, cost)[0] > 0
 
 
@@ -63,13 +83,22 @@ def test_names_are_capped_and_nothing_goes_uncounted(host, port):
 
 def test_odd_and_idle_connections_do_no_harm(host, port):
     host.daemon(metrics_address=f"127.0.0.1:{port}")
-    with socket.create_connection(("127.0.0.1", port)), socket.create_connection(("127.0.0.1", port)) as odd:
+    with (
+        socket.create_connection(("127.0.0.1", port)),
+        socket.create_connection(("127.0.0.1", port)) as odd,
+    ):
         odd.sendall(b"\xff" * 20_000)
         with pytest.raises(urllib.error.HTTPError, match="404") as raised:
             _direct.open(f"http://127.0.0.1:{port}/other")
         raised.value.close()
         assert values(scrape(port), "profd_recording") == [1]
-    other = host.run(BIN / "profd", "--user", "--socket=other.sock", f"--metrics-address=127.0.0.1:{port}", code=1)
+    other = host.run(
+        BIN / "profd",
+        "--user",
+        "--socket=other.sock",
+        f"--metrics-address=127.0.0.1:{port}",
+        code=1,
+    )
     assert f"cannot serve metrics on 127.0.0.1:{port}" in other.stderr
 
 

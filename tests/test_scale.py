@@ -57,12 +57,17 @@ def test_past_the_limit_of_open_ranges_drops_are_counted_and_recording_resumes(d
     """)
     assert (len(trace.ranges("x")), trace.lost()) == (16_384, {"too_many_open": 16})
     assert trace.ranges("later")
-    replies = send_lines(daemon.socket, [{"type": "range_start", "id": n, "name": "x"} for n in range(16_385)])
-    assert [reply["message"] for reply in replies] == ["16384 ranges are open already, which is the limit"]
+    replies = send_lines(
+        daemon.socket, [{"type": "range_start", "id": n, "name": "x"} for n in range(16_385)]
+    )
+    assert [reply["message"] for reply in replies] == [
+        "16384 ranges are open already, which is the limit"
+    ]
 
 
 @pytest.mark.parametrize(
-    "names", [300_000, pytest.param(10_000_000, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])]
+    "names",
+    [300_000, pytest.param(10_000_000, marks=[pytest.mark.slow, pytest.mark.timeout(1800)])],
 )
 def test_an_id_in_every_name_grows_no_ones_memory(host, names):
     daemon = host.daemon(max_total_size="50MB")

@@ -3,14 +3,12 @@
 import json
 import signal
 import sys
-import threading
-from pathlib import Path
 
 import pytest
 
 from profd import protocol
 from profd.errors import Error
-from tests.support.host import BIN, until
+from tests.support.host import BIN
 from tests.support.traces import Trace
 from tests.support.users import ADMINS, ALICE, BOB, IN_CONTAINER, as_user, require_root
 
@@ -31,7 +29,9 @@ class Person:
         return json.loads(self.profctl("status", "--json").stdout)
 
     def sees(self):
-        return sorted(each["name"] for client in self.status()["clients"] for each in client["open_ranges"])
+        return sorted(
+            each["name"] for client in self.status()["clients"] for each in client["open_ranges"]
+        )
 
     def export(self):
         path = self.host.root / f"export{len(list(self.host.root.glob('export*')))}.json"
@@ -124,12 +124,14 @@ def test_containers_that_are_both_pid_1_stay_apart_and_their_root_is_no_administ
     joined = Trace(host.export())
     assert sorted(joined.outline()) == [("inner", 1), ("inner", 1), ("left", 0), ("right", 0)]
     assert joined.one("left")["pid"] != joined.one("right")["pid"]
-    assert "no traces" in container.profctl("list").stderr  # a new one, perhaps with a reused number
+    assert (
+        "no traces" in container.profctl("list").stderr
+    )  # a new one, perhaps with a reused number
 
 
 def test_a_containers_program_that_ended_before_it_was_seen_is_still_the_containers(host, daemon):
     script = host.script('with profd.range("brief"): pass')
-    inside = f'{sys.executable} {script}; echo ended; read line; {BIN}/profctl dump -o own.json.gz'
+    inside = f"{sys.executable} {script}; echo ended; read line; {BIN}/profctl dump -o own.json.gz"
     daemon.process.send_signal(signal.SIGSTOP)
     shell = host.spawn(*IN_CONTAINER, "sh", "-c", inside)
     shell.reached()
@@ -140,9 +142,9 @@ def test_a_containers_program_that_ended_before_it_was_seen_is_still_the_contain
 
 FLOODS = {
     "ranges": "while True:\n with profd.range(f'x{time.time()}', args={'a': 'b' * 500}): pass",
-    "frames": "while True: send(b'{\"type\":\"mark\",\"name\":\"m\"}\\n' * 10_000)",
-    "wrong frames, never reading": "while True: send(b'{\"type\":\"nonsense\"}\\n' * 10_000)",
-    "requests, never reading": "send(b'{\"type\":\"status\"}\\n' * 1_000_000)",
+    "frames": 'while True: send(b\'{"type":"mark","name":"m"}\\n\' * 10_000)',
+    "wrong frames, never reading": 'while True: send(b\'{"type":"nonsense"}\\n\' * 10_000)',
+    "requests, never reading": 'send(b\'{"type":"status"}\\n\' * 1_000_000)',
     "half a frame": "send(b'\\0\\0\\1\\0abc'); signal.pause()",
 }
 

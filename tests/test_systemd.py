@@ -43,17 +43,26 @@ def test_the_system_unit_is_hardened():
 
 def test_install_service_says_what_it_did_and_ends_with_a_running_service(systemd):
     said = systemd.profctl("install-service").stdout
-    assert "wrote /etc/systemd/system/profd.service" in said and "wrote /etc/profd/config.toml" in said
+    assert (
+        "wrote /etc/systemd/system/profd.service" in said and "wrote /etc/profd/config.toml" in said
+    )
     assert "profd is running at /run/profd/profd.sock, and writes to /var/lib/profd/" in said
-    assert [systemd.property(name) for name in ("ActiveState", "UnitFileState")] == ["active", "enabled"]
-    systemd.run("systemd-analyze", "verify", "--recursive-errors=no", "profd.service", "profd.socket")
+    assert [systemd.property(name) for name in ("ActiveState", "UnitFileState")] == [
+        "active",
+        "enabled",
+    ]
+    systemd.run(
+        "systemd-analyze", "verify", "--recursive-errors=no", "profd.service", "profd.socket"
+    )
     until(lambda: systemd.property("StatusText").startswith("recording; 0 clients"))
     assert "kept /etc/systemd/system/profd.service" in systemd.profctl("install-service").stdout
     assert "needs root" in systemd.profctl("install-service", user="alice", code=1).stderr
 
 
 def test_the_hardened_service_polls_gpus_serves_users_and_writes_where_it_is_told(systemd, driver):
-    shutil.copy(Path(driver.environment["LD_LIBRARY_PATH"]) / "libnvidia-ml.so.1", systemd.host.root)
+    shutil.copy(
+        Path(driver.environment["LD_LIBRARY_PATH"]) / "libnvidia-ml.so.1", systemd.host.root
+    )
     systemd.override(f"Environment=LD_LIBRARY_PATH={systemd.host.root}")
     systemd.path("/etc/profd").mkdir()
     systemd.path("/etc/profd/config.toml").write_text('output_dir = "/srv/my traces 100%"')
@@ -112,7 +121,9 @@ def test_reload_and_the_journal(service):
     service.run("systemctl", "reload", "profd")
     error = until(lambda: service.journal("--priority=err"))
     assert error.startswith("keeping the old settings: /etc/profd/config.toml: unknown setting")
-    assert len(error.splitlines()) == 1 and "listening on /run/profd/profd.sock" in service.journal()
+    assert (
+        len(error.splitlines()) == 1 and "listening on /run/profd/profd.sock" in service.journal()
+    )
 
 
 def test_the_watchdog_replaces_a_daemon_that_stands_still(systemd):
@@ -149,14 +160,21 @@ def test_a_user_service(systemd):
     alice = {"user": "alice", "env": {"HOME": "/home/alice", "XDG_RUNTIME_DIR": "/run/user/61001"}}
     said = systemd.profctl("install-service", "--user", **alice).stdout
     assert "wrote /home/alice/.config/systemd/user/profd.service" in said
-    assert "running at /run/user/61001/profd/profd.sock, and writes to /home/alice/.local/state/profd" in said
+    assert (
+        "running at /run/user/61001/profd/profd.sock, and writes to /home/alice/.local/state/profd"
+        in said
+    )
     program = python(systemd, WAITING, **alice)
     program.reached()
     systemd.run("systemctl", "--user", "restart", "profd", **alice)
     program.finish()
     systemd.profctl("export", "-o", "/home/alice/out.json", **alice)
     shutil.copy(systemd.path("/home/alice/out.json"), systemd.host.root)
-    assert Trace(systemd.host.root / "out.json").outline() == [("before", 0), ("open", 0), ("during", 1)]
+    assert Trace(systemd.host.root / "out.json").outline() == [
+        ("before", 0),
+        ("open", 0),
+        ("during", 1),
+    ]
 
 
 def test_an_installation_that_the_service_user_cannot_run_is_explained(systemd):

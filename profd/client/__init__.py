@@ -18,35 +18,3 @@ def _find_built_copy() -> None:
 
 
 _find_built_copy()
-
-from profd.client._native import (  # noqa: E402
-    connect,
-    counter,
-    end_range,
-    hand_over,
-    mark,
-    op,
-    pause,
-    pop_range,
-    push_range,
-    range,
-    resume,
-    start_range,
-    step,
-)
-
-__all__ = [
-    "connect",
-    "counter",
-    "end_range",
-    "hand_over",
-    "mark",
-    "op",
-    "pause",
-    "pop_range",
-    "push_range",
-    "range",
-    "resume",
-    "start_range",
-    "step",
-]

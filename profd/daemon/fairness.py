@@ -1,12 +1,16 @@
 """Shares of the daemon's time and descriptors, so that no user can use up another's."""
 
+import logging
 import resource
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from typing import NoReturn
 
 import anyio
 
 from profd.errors import Error
+
+log = logging.getLogger(__name__)
 
 MAX_CLIENTS_PER_USER = 2048
 _MAX_CONNECTIONS_PER_USER = MAX_CLIENTS_PER_USER + 64
@@ -22,34 +26,32 @@ class Quota:
     def __init__(self) -> None:
         self.connections: Counter[int] = Counter()
         self.clients: Counter[int] = Counter()
+        self._last_refusal = ""
 
-    def _spare(self) -> tuple[int, int]:
+    def _refuse(self, reason: str) -> NoReturn:
+        if reason != self._last_refusal:
+            log.warning("refusing a client: %s", reason)
+        self._last_refusal = reason
+        raise Error(reason)
+
+    def _check_descriptors(self, kept: int) -> int:
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         used = self.connections.total() + _DESCRIPTORS_PER_CLIENT * self.clients.total()
-        return limit - _OWN_DESCRIPTORS - used, limit
+        if used + _OWN_DESCRIPTORS + kept >= limit:
+            self._refuse(f"the daemon is near its limit of {limit} descriptors; raise LimitNOFILE")
+        return limit
 
     def add_connection(self, uid: int) -> None:
-        spare, limit = self._spare()
-        most = min(_MAX_CONNECTIONS_PER_USER, limit // 2)
+        most = min(_MAX_CONNECTIONS_PER_USER, self._check_descriptors(kept=0) // 2)
         if self.connections[uid] >= most:
-            raise Error(f"user {uid} has {most} connections to the daemon, which is the limit")
-        if spare <= 0:
-            raise _out_of_descriptors(limit)
+            self._refuse(f"user {uid} has {most} connections to the daemon, which is the limit")
         self.connections[uid] += 1
 
     def add_client(self, uid: int) -> None:
-        spare, limit = self._spare()
+        self._check_descriptors(_KEPT_FOR_REQUESTS)
         if self.clients[uid] >= MAX_CLIENTS_PER_USER:
-            raise Error(f"user {uid} has {MAX_CLIENTS_PER_USER} clients, which is the limit")
-        if spare <= _KEPT_FOR_REQUESTS:
-            raise _out_of_descriptors(limit)
+            self._refuse(f"user {uid} has {MAX_CLIENTS_PER_USER} clients, which is the limit")
         self.clients[uid] += 1
-
-
-def _out_of_descriptors(limit: int) -> Error:
-    return Error(
-        f"the daemon is near its limit of {limit} descriptors; raise LimitNOFILE or ulimit -n"
-    )
 
 
 class Turns:

@@ -92,7 +92,6 @@ class Server:
         self.connections: set[Connection] = set()
         self._listener, self._access, self._quota = listener, access, quota
         self._services, self._tasks = services, tasks
-        self._refusal: str | None = None
         self._failure: str | None = None
 
     async def run(self) -> None:
@@ -134,10 +133,7 @@ class Server:
                 raise Error("this daemon is another user's")
             self._quota.add_connection(peer.uid)
         except Error as error:
-            if str(error) != self._refusal:
-                log.warning("refused a connection: %s", error)
-            self._refusal = str(error)
-            connection.refuse(self._refusal)
+            connection.refuse(str(error))
             sock.close()
             return
         self.connections.add(connection)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from profd.daemon.client import Client
 from profd.daemon.peers import Owner
-from profd.events import Loss
+from profd.events import Batch, Loss
 from profd.sources.gpu.monitor import Gpu
 from profd.text import count
 from profd.trace.folder import span_of
@@ -23,8 +23,19 @@ _STALL = 10.0
 _MOST_OPEN_RANGES = 20_000  # in one reply; the oldest of each client are kept
 
 
-def _client(client: Client, most_ranges: int) -> dict[str, Any]:
-    batch, process = client.open_ranges(), client.process
+def _clients(clients: list[Client]) -> list[dict[str, Any]]:
+    """Those with few open ranges leave their share of the reply to the others."""
+    batches = {client: client.open_ranges() for client in clients}
+    room, described = _MOST_OPEN_RANGES, {}
+    for done, client in enumerate(sorted(clients, key=lambda each: len(batches[each]))):
+        share = min(len(batches[client]), max(room // (len(clients) - done), 4))
+        described[client] = _client(client, batches[client], share)
+        room -= share
+    return [described[client] for client in clients]
+
+
+def _client(client: Client, batch: Batch, most_ranges: int) -> dict[str, Any]:
+    process = client.process
     oldest = batch.rows[batch.rows["start"].argsort(kind="stable")[:most_ranges]]
     now = time.monotonic_ns()
     ranges = [
@@ -99,7 +110,7 @@ def status(service: "Service", viewer: Owner | None) -> dict[str, Any]:
         "socket": str(config.socket),
         "admin": viewer is None,
         "admin_group": config.admin_group,
-        "clients": [_client(client, _MOST_OPEN_RANGES // len(clients) + 8) for client in clients],
+        "clients": _clients(clients),
         "gpus": [
             gpu.describe() | {"unconnected": _unconnected(gpu, service, viewer)}
             for gpu in service.gpus.gpus.values()

@@ -172,6 +172,15 @@ def chunks(file: BinaryIO) -> Iterator[tuple[int, bytes, Summary]]:
         yield offset, text[:end], summary
 
 
+def is_json(chunk: bytes, has_header: bool) -> bool:
+    try:
+        chunk.decode()
+        msgspec.json.decode((b"" if has_header else b'{"":[') + chunk + b"0]}", type=msgspec.Raw)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def read_header(file: BinaryIO, name: object) -> Header:
     compressed = is_compressed(file)
     file.seek(0)

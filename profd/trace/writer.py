@@ -29,11 +29,15 @@ class TraceWriter:
             except Error:
                 return None
             summary, committed = Summary(), 0
-            for committed, _, chunk in format.chunks(file):  # noqa: B007
+            compressed = format.is_compressed(file)
+            for end, text, chunk in format.chunks(file):
+                if not compressed and not format.is_json(text, has_header=not committed):
+                    break  # only gzip has a checksum
+                committed = end
                 summary.add(chunk)
             if not committed:
                 return None
-            writer = cls(path, header, format.is_compressed(file))
+            writer = cls(path, header, compressed)
         writer.summary, writer._committed = summary, committed
         return writer
 

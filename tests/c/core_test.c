@@ -30,7 +30,8 @@ static profd_text arg(char *buffer, const char *key, int width) {
 }
 
 static void drain(void) {
-    for (uint64_t tail = shared->header.tail; tail < shared->header.head; shared->header.tail = ++tail) {
+    for (uint64_t tail = shared->header.tail; tail < shared->header.head;
+         shared->header.tail = ++tail) {
         struct record *record = &shared->ring[tail % shared->header.capacity];
         uint64_t mark = record->mark;
         if ((mark & ~MARK_CONTINUATION) != tail + 1) return;
@@ -63,7 +64,8 @@ static int open_slots(void) {
 static void *produce(void *number) {
     profd_lane *lane = profd_core_thread_lane(), *task = profd_core_new_task_lane();
     char name[64], buffer[512];
-    profd_core_name_thread(PROFD_TEXT("a name that is longer than the sixty bytes that a thread gets"));
+    profd_core_name_thread(
+        PROFD_TEXT("a name that is longer than the sixty bytes that a thread gets"));
     for (int pass = 0; pass < PASSES; pass++) {
         sprintf(name, "request %d %d", (int)(intptr_t)number, pass);
         profd_label unique = label(name, "operator"), conv = label("conv", "operator");

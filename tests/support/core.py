@@ -10,7 +10,17 @@ def build(name, folder, *flags):
     core = _CHECKOUT / "clients/c"
     subprocess.run(
         [
-            *("cc", "-std=gnu11", "-D_GNU_SOURCE", "-O1", "-g", "-Wall", "-Wextra", "-Werror", *flags),
+            *(
+                "cc",
+                "-std=gnu11",
+                "-D_GNU_SOURCE",
+                "-O1",
+                "-g",
+                "-Wall",
+                "-Wextra",
+                "-Werror",
+                *flags,
+            ),
             *("-I", core, _CHECKOUT / f"tests/c/{name}.c", *core.glob("*.c")),
             *("-pthread", "-o", folder / name),
         ],

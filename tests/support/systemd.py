@@ -16,9 +16,15 @@ _UNSET = dict.fromkeys(["PROFD_SOCKET", "PROFD_OUTPUT_DIR", "PROFD_GPU_PERIOD", 
 
 
 def _own_cgroup():
-    mounts = [each.mountpoint for each in psutil.disk_partitions(all=True) if each.fstype == "cgroup2"]
+    mounts = [
+        each.mountpoint for each in psutil.disk_partitions(all=True) if each.fstype == "cgroup2"
+    ]
     require(mounts, "cgroup2")
-    line = next(line for line in Path("/proc/self/cgroup").read_text().splitlines() if line.startswith("0::"))
+    line = next(
+        line
+        for line in Path("/proc/self/cgroup").read_text().splitlines()
+        if line.startswith("0::")
+    )
     return Path(mounts[0] + line[3:])
 
 
@@ -57,7 +63,11 @@ class Systemd:
 
     def _words(self, user):
         words = ["nsenter", f"--target={self.init.pid}", "--all", f"--wdns={self.host.root}"]
-        return [*words, "setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups"] if user else words
+        return (
+            [*words, "setpriv", f"--reuid={user}", f"--regid={user}", "--init-groups"]
+            if user
+            else words
+        )
 
     def spawn(self, *command, user=None, env=None):
         return self.host.spawn(*self._words(user), *command, env=_UNSET | (env or {}))
@@ -72,7 +82,9 @@ class Systemd:
         return json.loads(self.profctl("status", "--json", **options).stdout)
 
     def property(self, name):
-        return self.run("systemctl", "show", "--value", f"--property={name}", "profd").stdout.strip()
+        return self.run(
+            "systemctl", "show", "--value", f"--property={name}", "profd"
+        ).stdout.strip()
 
     def override(self, *lines):
         """As `systemctl edit profd` would."""

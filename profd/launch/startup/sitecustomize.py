@@ -9,7 +9,7 @@ import sys
 
 def _connect() -> None:
     try:
-        from profd.client import connect
+        from profd.client._native import connect
     except Exception:
         import ctypes
 
