@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from profd import protocol
 from profd.daemon import layout
+from profd.daemon.fairness import Allowance
 from profd.daemon.frame_client import FrameClient
 from profd.daemon.peers import Owner, Peer
 from profd.daemon.ring import CorruptRing, Ring
@@ -144,7 +145,11 @@ def edited(data, edits):
 def test_frames(tmp_path, messages, as_json, edits, step):
     encoded = (msgspec.json.encode(each) + b"\n" if as_json else frame(each) for each in messages)
     data = edited(b"".join(encoded), edits)
-    codec, client, accepted = protocol.Codec(), FrameClient(*NOBODY, 0, lambda: None), 0
+    codec, client, accepted = (
+        protocol.Codec(),
+        FrameClient(*NOBODY, 0, Allowance(), lambda: None),
+        0,
+    )
     with contextlib.suppress(protocol.FramingError):
         for piece in [*(data[at : at + step] for at in range(0, len(data), step)), b""]:
             for body in codec.split(piece):

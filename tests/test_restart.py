@@ -1,6 +1,5 @@
 """The daemon dies, or is late, under a live client."""
 
-import gzip
 import json
 import signal
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.host import until
-from tests.support.traces import Trace
+from tests.support.traces import Trace, holds
 
 COUNTING = """
     import select
@@ -26,18 +25,15 @@ def partial_files(host):
     return list(host.output_dir.rglob("*.partial"))
 
 
-def has_ranges(path):
-    try:
-        return b'"op":"x"' in gzip.decompress(path.read_bytes())
-    except (OSError, EOFError):
-        return False
+def is_written(host, text):
+    return any(holds(path, text) for path in partial_files(host))
 
 
 def test_killing_the_daemon_loses_nothing_and_doubles_nothing(host):
     daemon = host.daemon()
     program = host.python(COUNTING)
     for _ in range(3):
-        until(lambda: any(map(has_ranges, partial_files(host))))
+        until(lambda: is_written(host, b'"op":"x"'))
         daemon.kill()
         daemon = host.daemon()
     count = int(program.finish())
@@ -65,13 +61,7 @@ def test_a_kill_between_writing_and_freeing_doubles_nothing(host):
         wait()
     """)
     program.reached()
-    until(
-        lambda: (
-            Trace(*partial_files(host)).ranges("x#99")
-            if any(map(has_ranges, partial_files(host)))
-            else None
-        )
-    )
+    until(lambda: is_written(host, b'"x#99"'))
     daemon.kill()
     program.advance()
     host.daemon()
@@ -84,13 +74,13 @@ def test_a_partial_file_is_readable_as_it_is_and_repaired_when_torn(host, compre
     daemon = host.daemon(compress=compress)
     host.python('with profd.op("x"): pass').finish()
 
-    def is_written():
+    def is_whole():
         try:
             return Trace(*partial_files(host)).ranges("x")
         except (AssertionError, OSError, EOFError, json.JSONDecodeError):
             return False
 
-    until(is_written)
+    until(is_whole)
     daemon.kill()
     (partial,) = partial_files(host)
     assert Trace(partial).outline() == Trace(host.export()).outline() == [("x", 0)]

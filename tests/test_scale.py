@@ -92,3 +92,15 @@ def test_an_id_in_every_name_grows_no_ones_memory(host, names):
     program.finish()
     expected = ["new block", "new block.new layer", "new block.new layer#1", "é" * 500]
     assert (Trace(*daemon.dump()).names(), daemon.status()["lost"]) == (expected, {})
+
+
+def test_open_frames_hold_a_bounded_amount_of_memory_and_give_it_back(daemon):
+    starts = [
+        {"type": "range_start", "id": n, "name": "x", "args": {"a": "b" * 30_000}}
+        for n in range(1200)
+    ]
+    for _ in range(2):
+        replies = send_lines(daemon.socket, starts)
+        assert 0 < len(replies) < 100 and "64 MiB of the daemon's memory" in replies[0]["message"]
+        (path,) = daemon.dump()
+        assert len(Trace(path).ranges("x")) == len(starts) - len(replies)

@@ -8,7 +8,7 @@ import pytest
 
 from profd import protocol
 from profd.errors import Error
-from tests.support.host import BIN
+from tests.support.host import BIN, until
 from tests.support.traces import Trace
 from tests.support.users import ADMINS, ALICE, BOB, IN_CONTAINER, as_user, require_root
 
@@ -174,7 +174,7 @@ def test_one_user_cannot_push_anothers_history_off_the_disk(host, alice, bob):
     for _ in range(8):  # each container is an owner, and smaller than Alice
         Person(host, *IN_CONTAINER, *bob.words).python(burst.replace("2000", "1500")).finish()
     assert len(alice.export().ranges("x")) == 2000
-    assert sum(path.stat().st_size for path in host.files()) < 1.05e6
+    assert sum(path.stat().st_size for path in host.files()) <= 10**6
 
 
 def test_one_user_cannot_take_all_the_connections(host, alice, bob):
@@ -188,3 +188,36 @@ def test_one_user_cannot_take_all_the_connections(host, alice, bob):
     """).reached()
     alice.python('with profd.range("x"): pass').finish()
     assert alice.export().names() == ["x"]
+
+
+def test_a_users_timed_recording_holds_neither_recording_on_nor_retention_off(host, alice):
+    daemon = host.daemon(
+        autostart=False, compress=False, max_file_size="100kB", max_total_size="300kB"
+    )
+    admins = host.spawn(BIN / "profctl", "start", "--duration", "1h")
+    until(lambda: daemon.status()["recording"])
+    alice.python("""
+        import socket
+        connection = socket.socket(socket.AF_UNIX); connection.connect(os.environ["PROFD_SOCKET"])
+        connection.sendall(b'{"type":"start","duration":"30d"}\\n')
+        profd.dump()
+        for _ in range(20_000):
+            with profd.range("x"): pass
+        profd.dump(); profd.mark("m"); profd.dump()
+        wait()
+    """).reached()
+    assert sum(path.stat().st_size for path in host.files()) <= 300_000
+    admins.kill()
+    until(lambda: not daemon.status()["recording"])
+
+
+def test_the_loss_of_a_user_with_no_client_left_reaches_the_log_and_their_trace(
+    host, daemon, alice
+):
+    program = alice.python(HOLD, "x")
+    program.reached()
+    daemon.dump()
+    daemon.kill()
+    program.finish()
+    daemon = host.daemon()
+    assert alice.export().lost() == {"ring_gone": 1} and "lost 1 to ring_gone" in daemon.log

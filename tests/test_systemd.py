@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support.host import until
-from tests.support.traces import Trace, require
+from tests.support.traces import Trace, holds, require
 from tests.support.users import IN_CONTAINER
 
 UNITS = Path(__file__).parent.parent / "systemd"
@@ -183,3 +183,49 @@ def test_an_installation_that_the_service_user_cannot_run_is_explained(systemd):
     systemd.path(Path(sys.prefix).parent).chmod(0o700)
     assert "the user profd cannot run" in systemd.profctl("install-service", code=1).stderr
     assert not systemd.path("/etc/systemd/system/profd.service").exists()
+
+
+@pytest.mark.parametrize("output_dir", ["/var/lib/profd", "/data/traces"])
+def test_a_deleted_output_folder_comes_back_with_the_current_file(systemd, output_dir):
+    systemd.path("/etc/profd").mkdir()
+    systemd.path("/etc/profd/config.toml").write_text(f'output_dir = "{output_dir}"')
+    systemd.profctl("install-service")
+    program = python(systemd, WAITING, user="alice")
+    program.reached()
+    until(
+        lambda: any(
+            holds(path, b'"before"') for path in systemd.path(output_dir).rglob("*.partial")
+        )
+    )
+    systemd.run("rm", "-r", output_dir)
+    until(lambda: systemd.property("NRestarts") == "1")
+    program.finish()
+    assert Trace(systemd.export()).outline() == [("before", 0), ("open", 0), ("during", 1)]
+    until(lambda: systemd.property("NFileDescriptorStore") == "0")
+
+
+def test_wrong_settings_are_told_to_whoever_connects(service):
+    service.path("/etc/profd/config.toml").write_text('dump_period = "bogus"')
+    service.run("systemctl", "restart", "profd", code=1)
+    refusal = service.profctl("status", user="alice", code=1).stderr
+    assert "the daemon cannot start: /etc/profd/config.toml: dump_period = 'bogus'" in refusal
+    assert "FAIL  settings" in service.profctl("doctor", user="alice", code=1).stdout
+    until(lambda: service.property("ActiveState") == "failed")
+
+
+def test_install_service_refuses_folders_that_would_not_work_and_restores_the_socket(service):
+    service.path("/data").mkdir()
+    for folder, reason in (
+        ("traces", "absolute paths"),
+        ("~/t", "absolute paths"),
+        ("/data", "cannot write"),
+    ):
+        service.path("/etc/profd/config.toml").write_text(f'output_dir = "{folder}"')
+        assert reason in service.profctl("install-service", code=1).stderr
+    service.path("/etc/profd/config.toml").write_text(
+        'metrics_address = "127.0.0.1:80"'
+    )  # not allowed
+    service.path("/run/profd/profd.sock").unlink()
+    service.profctl("install-service")
+    status = service.status()
+    assert status["recording"] and "cannot serve metrics" in status["problems"][0]

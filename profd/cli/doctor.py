@@ -40,6 +40,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _settings() -> tuple[config.Config, Finding]:
     sources = config.Sources(system=os.geteuid() == 0)
     try:
+        if not sources.system and os.access(config.SYSTEM_FILE, os.R_OK):
+            config.read_file(config.SYSTEM_FILE)
         return sources.load(), Finding("ok", str(sources.file() or "the defaults"))
     except Error as error:
         fix = "correct it: a daemon will not start with it"
@@ -148,6 +150,8 @@ def _findings() -> Iterator[tuple[str, Finding]]:
     yield "settings", finding
     status, finding = _socket()
     yield "socket", finding
+    for problem in status["problems"] if status else ():
+        yield "daemon", Finding("FAIL", problem, "correct the setting, and restart the daemon")
     yield "permissions", _permissions(status)
     yield "disk", _disk(status, settings)
     yield "driver", _driver(status)

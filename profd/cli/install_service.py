@@ -7,7 +7,7 @@ examples:
 
 import argparse
 
-from profd import control, protocol
+from profd import config, control, protocol
 from profd.launch.service import Installer
 
 
@@ -20,6 +20,8 @@ def run(arguments: argparse.Namespace) -> None:
     with control.Daemon(socket) as daemon:
         status = daemon.ask(protocol.Status())
     print(f"profd is running at {socket}, and writes to {status['traces']['folder']}")
+    if socket != config.defaults(not arguments.user).socket:
+        print(f"Programs and profctl need PROFD_SOCKET={socket} to find it")
     if arguments.user:
         print("To keep it running after you log out: loginctl enable-linger")
     else:

@@ -64,7 +64,10 @@ def _facts(status: dict[str, Any]) -> list[tuple[str, str]]:
         ("Sampler", sampler["backend"] + (f": {sampler['reason']}" if sampler["reason"] else "")),
         ("Clients", str(len(status["clients"]))),
         *(("Lost", loss) for loss in losses or ["nothing"]),
-        *(("Problem", text) for text in filter(None, [traces["problem"], *failures, *warnings])),
+        *(
+            ("Problem", text)
+            for text in filter(None, [traces["problem"], *status["problems"], *failures, *warnings])
+        ),
     ]
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from profd.events import NO_DETAILS, Details, json_members
 
 MAX_ARGS_SIZE = 32_768
@@ -42,3 +44,9 @@ def make_details(args: dict[str, Any], flow_out: Sequence[str], flow_in: Sequenc
                 raise ValueError(f"{name} takes {MAX_FLOW_KEYS} keys of {MAX_FLOW_KEY} characters")
             members += json_members({name: keys})
     return Details(members, tuple(flow_out), tuple(flow_in))
+
+
+def with_more_args(details: Details, args: dict[str, Any]) -> Details:
+    earlier = msgspec.json.decode(b"{%b}" % details.args[1:], type=dict[str, Any])
+    own = {key: value for key, value in earlier.items() if key not in _RESERVED}
+    return make_details(own | args, details.flow_out, details.flow_in)

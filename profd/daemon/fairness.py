@@ -1,7 +1,8 @@
-"""Shares of the daemon's time and descriptors, so that no user can use up another's."""
+"""Shares of the daemon's time, memory and descriptors, so that no user can use up another's."""
 
 import logging
 import resource
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import NoReturn
@@ -20,12 +21,33 @@ _DESCRIPTORS_PER_CLIENT = 2  # beside its connection: a pidfd, and the memory
 _LONGEST_REST = 0.1
 
 
+class Allowance:
+    """The memory that one user's frames may hold, in open ranges and on their way to the disk."""
+
+    BYTES = 64 << 20
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._used = 0
+
+    def take(self, size: int) -> bool:
+        with self._lock:
+            fits = self._used + size <= self.BYTES
+            self._used += size * fits
+        return fits
+
+    def give_back(self, size: int) -> None:
+        with self._lock:
+            self._used -= size
+
+
 class Quota:
     """Refuses early, while there are still descriptors for traces and for profctl."""
 
     def __init__(self) -> None:
         self.connections: Counter[int] = Counter()
         self.clients: Counter[int] = Counter()
+        self.memory: defaultdict[int, Allowance] = defaultdict(Allowance)
         self._last_refusal = ""
 
     def _refuse(self, reason: str) -> NoReturn:

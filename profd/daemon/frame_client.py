@@ -11,27 +11,29 @@ import msgspec
 
 from profd import protocol
 from profd.daemon.client import Client, fitting
+from profd.daemon.fairness import Allowance
 from profd.daemon.operators import clip
-from profd.daemon.pairing import Pairing
+from profd.daemon.pairing import Pairing, weight
 from profd.daemon.peers import Owner, Peer
-from profd.events import LINE_BYTES, Batch, Event, Kind, Loss, batch_of
+from profd.events import LINE_BYTES, NO_DETAILS, Batch, Event, Kind, Loss, batch_of
 
-_QUEUE_BYTES = 32 << 20
 _WAKE_BYTES = 1 << 19
-_EVENT_BYTES = 400
-
-
-def _weight(event: Event) -> int:
-    return _EVENT_BYTES + len(event.label.name) + len(event.details.args)
+_PIECE_ARGS = 448  # as in a ring's slot; else every file would repeat them all
 
 
 class FrameClient(Client):
     def __init__(
-        self, peer: Peer, owner: Owner, pid: int, taken_until: int, wake: Callable[[], None]
+        self,
+        peer: Peer,
+        owner: Owner,
+        pid: int,
+        taken_until: int,
+        memory: Allowance,
+        wake: Callable[[], None],
     ) -> None:
         super().__init__(peer, owner, pid)
-        self._pairing = Pairing(pid, taken_until, self._enqueue, self.lose)
-        self._wake = wake
+        self._pairing = Pairing(pid, taken_until, memory, self._enqueue, self.lose)
+        self._memory, self._wake = memory, wake
         self._lock = threading.Lock()  # between the loop, which adds, and the recorder, which takes
         self._queue: deque[Event] = deque()
         self._queue_bytes = 0
@@ -62,11 +64,11 @@ class FrameClient(Client):
 
     def _enqueue(self, event: Event) -> None:
         with self._lock:
-            if self._queue_bytes >= _QUEUE_BYTES:
+            if not self._memory.take(weight(event)):
                 self._unreported[Loss.queue_full] += 1
                 return
             self._queue.append(event)
-            self._queue_bytes += _weight(event)
+            self._queue_bytes += weight(event)
         if self._queue_bytes >= _WAKE_BYTES:
             self._wake()
 
@@ -77,7 +79,9 @@ class FrameClient(Client):
 
     def _remove(self, count: int) -> None:
         with self._lock:
-            self._queue_bytes -= sum(_weight(self._queue.popleft()) for _ in range(count))
+            size = sum(weight(self._queue.popleft()) for _ in range(count))
+            self._queue_bytes -= size
+        self._memory.give_back(size)
         self._backlog -= count
 
     @property
@@ -98,7 +102,14 @@ class FrameClient(Client):
         return batch[:count].innermost_first()
 
     def open_ranges(self) -> Batch:
-        return self._batch([opened.event for opened in self._pairing.open.copy().values()])
+        batch = self._batch([opened.event for opened in self._pairing.open.copy().values()])
+        brief = [each if len(each.args) <= _PIECE_ARGS else NO_DETAILS for each in batch.details]
+        return replace(batch, details=brief)
+
+    def release(self) -> None:
+        self._memory.give_back(
+            self._queue_bytes + sum(x.weight for x in self._pairing.open.values())
+        )
 
     def _unread_spanning(self, at: int) -> Batch:
         with self._lock:

@@ -23,6 +23,10 @@ class Losses:
         self._culprits: dict[Loss, Process] = {}
         self._logged_at: dict[Loss, float] = {}
 
+    @property
+    def are_unreported(self) -> bool:
+        return bool(self._unwritten or self._unlogged)
+
     def add(self, process: Process, cause: Loss, count: int) -> None:
         self.totals[cause.name] += count
         if len(self._unwritten) >= _MOST_PROCESSES and process not in self._unwritten:

@@ -16,7 +16,7 @@ import anyio
 
 from profd import config
 from profd.daemon.peers import Access
-from profd.daemon.server import listening
+from profd.daemon.server import listening, turn_away_waiting
 from profd.daemon.service import Service
 from profd.daemon.settings import Settings
 from profd.daemon.systemd import LogFormat, Manager
@@ -129,7 +129,12 @@ def _serve(sources: config.Sources, private: bool) -> None:
         sources = replace(
             sources, flags={**sources.flags, "socket": Path(manager.listener.getsockname())}
         )
-    settings = Settings(sources)
+    try:
+        settings = Settings(sources)
+    except Error as error:
+        if manager.listener:
+            turn_away_waiting(manager.listener, f"the daemon cannot start: {error}")
+        raise
     if file := sources.file():
         log.info("read settings from %s", file)
     else:

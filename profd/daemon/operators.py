@@ -5,7 +5,7 @@ _MAX_NUMBER = 9999
 _MAX_TYPES = 16384
 _LONGEST_SUFFIX = len("#many")
 
-Tally = dict[str, int]  # how often each type of operator has begun under one parent
+Tally = dict[int, int]  # how often each type of operator has begun under one parent, by its hash
 
 
 def clip(text: str, size: int) -> str:
@@ -14,10 +14,11 @@ def clip(text: str, size: int) -> str:
 
 
 def operator_name(kind: str, enclosing_operator: str | None, tally: Tally) -> str:
-    if kind not in tally and len(tally) == _MAX_TYPES:
+    key = hash(kind)
+    if key not in tally and len(tally) == _MAX_TYPES:
         tally.clear()
-    earlier = tally.get(kind, 0)
-    tally[kind] = earlier + 1
+    earlier = tally.get(key, 0)
+    tally[key] = earlier + 1
     path = kind if enclosing_operator is None else f"{enclosing_operator}.{kind}"
     name = clip(path, MAX_NAME - _LONGEST_SUFFIX)
     if not earlier:

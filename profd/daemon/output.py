@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 OnLoss = Callable[[Process, Loss, int], None]
 _MOST_FLOW_ENDS = 50_000  # they stay in memory until the file is finished
 _SMALLEST_ROOM = 1000
+_LOG_PERIOD = 60.0
 
 
 def _lose(batch: Batch, cause: Loss, on_loss: OnLoss) -> None:
@@ -35,11 +36,16 @@ class FileOutput:
     def __init__(self, owner: Owner, storage: Storage, on_loss: OnLoss) -> None:
         self.failure: str | None = None
         self._owner, self._storage, self._on_loss = owner, storage, on_loss
+        self._failure_is_logged, self._quiet_until = False, 0.0
         self._file: tuple[TraceWriter, Encoder] | None = None
 
     @property
     def is_open(self) -> bool:
         return self._file is not None
+
+    @property
+    def writer(self) -> TraceWriter | None:
+        return self._file and self._file[0]
 
     def room(self, config: Config) -> int:
         """In bytes. A little is kept for names and the pieces of open ranges."""
@@ -71,9 +77,9 @@ class FileOutput:
                 if not batch.lost:
                     _lose(batch, Loss.disk_full if is_full else Loss.write_failed, self._on_loss)
             return False
-        if self.failure:
+        if self._failure_is_logged:
             log.info("writing traces again")
-        self.failure = None
+        self.failure, self._failure_is_logged = None, False
         return True
 
     def _recent(self, batch: Batch, base: int) -> Batch:
@@ -85,8 +91,10 @@ class FileOutput:
 
     def _fail(self, error: OSError) -> None:
         failure = f"cannot write traces in {self._storage.path}: {error.strerror}"
-        if failure != self.failure:
+        # On a disk that is nearly full, small writes succeed and large ones fail, in turn.
+        if not self._failure_is_logged and time.monotonic() >= self._quiet_until:
             log.error("%s", failure)
+            self._failure_is_logged, self._quiet_until = True, time.monotonic() + _LOG_PERIOD
         self.failure = failure
         if self._file and self._file[0].is_empty:
             self._file[0].discard()

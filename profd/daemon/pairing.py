@@ -6,10 +6,10 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from profd import colors, protocol
-from profd.daemon.details import make_details
+from profd.daemon.details import make_details, with_more_args
+from profd.daemon.fairness import Allowance
 from profd.daemon.operators import MAX_NAME, Tally, clip, operator_name
 from profd.events import DEFAULT_CATEGORIES, Event, Kind, Label, Loss, Track, counter_event
 
@@ -42,8 +42,13 @@ class _Open:
     event: Event
     lane: _Lane
     given_start: int
-    args: dict[str, Any]
+    weight: int
     children: Tally = field(default_factory=dict)
+
+
+def weight(event: Event) -> int:
+    """About the bytes that it takes in memory."""
+    return 500 + len(event.label.name) + len(event.label.op) + 2 * len(event.details.args)
 
 
 def _keys(given: protocol.Key | list[protocol.Key] | None) -> list[str]:
@@ -67,6 +72,7 @@ class Pairing:
         self,
         pid: int,
         taken_until: int,
+        memory: Allowance,
         emit: Callable[[Event], None],
         lose: Callable[[Loss], None],
     ) -> None:
@@ -74,6 +80,7 @@ class Pairing:
         self.open: dict[object, _Open] = {}
         self.threads: dict[int, str] = {}
         self.latest_given = 0
+        self._memory = memory
         self._pid, self._taken_until, self._emit, self._lose = pid, taken_until, emit, lose
         self._alias = next(_ids)
         self._lanes: OrderedDict[object, _Lane] = OrderedDict()
@@ -149,8 +156,7 @@ class Pairing:
             raise ValueError(f"range {frame.id!r} is already open")
         if len(self.open) >= MAX_OPEN:
             raise ValueError(f"{MAX_OPEN} ranges are open already, which is the limit")
-        args = frame.args or {}
-        details = make_details(args, _keys(frame.flow_out), _keys(frame.flow_in))
+        details = make_details(frame.args or {}, _keys(frame.flow_out), _keys(frame.flow_in))
         label = self._label(frame, Kind.RANGE)
         parent = lane.nested[-1] if lane.nested else None
         if label.category == "operator":
@@ -165,7 +171,11 @@ class Pairing:
         event = Event(
             Kind.RANGE, label, at, at, track, details, next(_ids), lane.tid, lane.task, depth
         )
-        opened = self.open[frame.id] = _Open(event, lane, given, args)
+        if not self._memory.take(weight(event)):
+            raise ValueError(
+                f"your frames hold {Allowance.BYTES >> 20} MiB of the daemon's memory: the limit"
+            )
+        opened = self.open[frame.id] = _Open(event, lane, given, weight(event))
         if nests:
             lane.nested.append(opened)
             lane.last_given, lane.last_stamp = given, at
@@ -187,7 +197,7 @@ class Pairing:
         if at < opened.given_start:
             raise ValueError(f"range {frame.id!r} cannot stop at {at}: it started at {event.start}")
         if frame.args:
-            event.details = make_details(opened.args | frame.args, *event.details[1:])
+            event.details = with_more_args(event.details, frame.args)
         event.end = max(at, event.start)
         names_lane = frame.task is not None or (frame.tid is not None and not lane.task)
         same_lane = not names_lane or self._lane(frame) is lane
@@ -198,6 +208,7 @@ class Pairing:
         elif event.track != Track.OWN:
             event.track = Track.OWN
             lane.nested.remove(opened)
+        self._memory.give_back(opened.weight)
         self._emit(event)
         del self.open[frame.id]  # only now, so that the recorder always finds it somewhere
 
@@ -210,7 +221,7 @@ class Pairing:
         event = Event(
             Kind.RANGE, Label("step", "step"), at, at, Track.OWN, details, next(_ids), lane.tid
         )
-        self.open[Ellipsis] = _Open(event, lane, at, {})  # under a key that no frame can give
+        self.open[Ellipsis] = _Open(event, lane, at, 0)  # under a key that no frame can give
         self._steps += 1
 
     def end_step(self, at: int) -> None:

@@ -122,7 +122,7 @@ def group_id(name: str) -> int | None:
     try:
         return grp.getgrnam(name).gr_gid
     except KeyError:
-        return int(name) if name.isdecimal() else None
+        return int(name) if name.isdecimal() and int(name) < 2**32 - 1 else None
 
 
 class Access:

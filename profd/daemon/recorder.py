@@ -19,7 +19,7 @@ from profd.daemon.peers import Owner
 from profd.daemon.storage import Storage
 from profd.daemon.stream import Stream
 from profd.errors import Error
-from profd.events import Batch
+from profd.events import Batch, Loss, Process
 from profd.sources.gauges import Gauges
 from profd.sources.gpu.monitor import GpuMonitor
 from profd.sources.host import HostMeter
@@ -27,6 +27,7 @@ from profd.trace.folder import host_name
 
 _MEASURE_PERIOD, _SHORTEST_MEASURE = 0.95, 0.2
 _MEASURE_SECONDS_PER_CLIENT = 0.01  # so that measuring stays under 1% of a core
+_MOST_PAST_OWNERS = 1024
 _RESCAN_PERIOD = 60.0
 
 
@@ -53,7 +54,7 @@ class Recorder:
         histograms: Histograms | None,
     ) -> None:
         self.config = config
-        self.losses: defaultdict[Owner, Losses] = defaultdict(Losses)
+        self.losses: dict[Owner, Losses] = {}
         self.recording = config.autostart
         self.started_at = 0  # 0 if it has been recording since before the daemon began
         self.streams: dict[Owner, Stream] = {}
@@ -63,7 +64,7 @@ class Recorder:
         self._host = HostMeter(host_name())
         self._clients, self._setting = clients, setting
         self._measured_at = self._scanned_at = -math.inf
-        self._newest: dict[Owner, list[Path]] = {}
+        self._newest: list[Path] = []  # someone may be about to read these
 
     def tick(self) -> bool:
         """One chunk for each owner. Returns whether there is more to move."""
@@ -101,6 +102,9 @@ class Recorder:
         self._tidy(rescan=True)
         return [t.path for t in self._storage.traces if not owner or t.owner == owner.folder]
 
+    def count_loss(self, owner: Owner, process: Process, cause: Loss) -> None:
+        self._stream(owner).losses.add(process, cause, 1)
+
     def next_rotation(self) -> float:
         began = [stream.period_began for stream in self.streams.values() if self._rotates(stream)]
         return min(began, default=math.inf) + self.config.dump_period
@@ -114,23 +118,27 @@ class Recorder:
         try:
             return self.dump(None)
         finally:
-            self._set_recording(bool(self.captures))
+            self._set_recording(any(not capture.owner for capture in self.captures))
 
     def begin_capture(self, owner: Owner | None) -> Capture:
-        """While it lasts, its owners' files rotate only by size."""
+        """While it lasts, its owners' files rotate only by size.
+
+        Only one that covers all owners, an administrator's, can hold recording on.
+        """
         self.dump(owner)
-        self._set_recording(True)
+        self._set_recording(self.recording or not owner)
         self.captures.append(Capture(owner))
         return self.captures[-1]
 
     def end_capture(self, capture: Capture, caller: Owner) -> list[Path]:
-        goes_on = self._wanted or len(self.captures) > 1
+        goes_on = self._wanted or any(not c.owner for c in self.captures if c is not capture)
         try:
             self.dump(capture.owner if goes_on else None, always=caller)
         finally:
             self.captures.remove(capture)
             self._set_recording(goes_on)
-        return capture.paths
+        stored = {trace.path for trace in self._storage.traces}
+        return [path for path in capture.paths if path in stored]
 
     def configure(self, config: Config) -> None:
         if self.recording and config.continuous_dump != self.config.continuous_dump:
@@ -157,9 +165,8 @@ class Recorder:
 
     def _stream(self, owner: Owner) -> Stream:
         if owner not in self.streams:
-            stream = Stream(
-                owner, self._storage, self.losses[owner], self._shared_gauges, self._histograms
-            )
+            losses = self.losses.setdefault(owner, Losses())
+            stream = Stream(owner, self._storage, losses, self._shared_gauges, self._histograms)
             self.streams = self.streams | {owner: stream}  # a copy, since `status` may be reading
         return self.streams[owner]
 
@@ -233,24 +240,30 @@ class Recorder:
         return self.recording and self.config.continuous_dump and not is_captured
 
     def _tidy(self, rescan: bool = False) -> None:
-        has_new_files = False
+        finished = []
         for stream in self.streams.values():
             stream.losses.log()
-            if stream.finished:
-                for capture in self.captures:
-                    if capture.covers(stream.owner):
-                        capture.paths += stream.finished
-                self._newest[stream.owner], stream.finished = stream.finished, []
-                has_new_files = True
-        streams = self.streams.items()
-        self.streams = {owner: s for owner, s in streams if owner == self._own or not s.is_idle}
+            for capture in self.captures:
+                if capture.covers(stream.owner):
+                    capture.paths += stream.finished
+            finished += stream.finished
+            stream.finished = []
+        self._newest = finished or self._newest
+        self._forget_idle_owners()
 
         period = min(_RESCAN_PERIOD, self.config.max_age / 2)
         if rescan := rescan or time.monotonic() - self._scanned_at >= period:
             self._scanned_at = time.monotonic()
             self._storage.rescan()
-        if rescan or has_new_files:
-            keep = {path for paths in self._newest.values() for path in paths}
-            keep.update(path for capture in self.captures for path in capture.paths)
-            self._storage.delete_expired(self.config, keep)
-            self._newest = {o: paths for o, paths in self._newest.items() if o in self.streams}
+        if rescan or finished:
+            self._storage.delete_expired(self.config, set(self._newest))
+
+    def _forget_idle_owners(self) -> None:
+        idle = {owner for owner, each in self.streams.items() if each.is_idle} - {self._own}
+        self.streams = {owner: each for owner, each in self.streams.items() if owner not in idle}
+        for owner in idle:
+            if not self.losses[owner].totals:
+                del self.losses[owner]
+        while len(self.losses) - len(self.streams) > _MOST_PAST_OWNERS:  # containers come and go
+            oldest = next(owner for owner in self.losses if owner not in self.streams)
+            self.losses[self._own].totals += self.losses.pop(oldest).totals

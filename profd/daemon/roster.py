@@ -139,7 +139,9 @@ class Roster:
             if other.peer.pid == peer.pid:
                 taken_until = max(taken_until, other.threads_taken_until())
         owner, pid = self._access.owner(peer), self._shown_pid(peer)
-        client = FrameClient(peer, owner, pid, taken_until, self._wake)
+        client = FrameClient(
+            peer, owner, pid, taken_until, self._quota.memory[peer.uid], self._wake
+        )
         client.speaks_for_process = not self.of_pid(peer.pid)
         client.describe(*description)
         if twin := next((c for c in self.clients if c.peer == peer and peer.pid), None):
@@ -215,7 +217,8 @@ class Roster:
             if isinstance(client, RingClient):
                 del self._rings[client.ring.key]
                 self._manager.unstore(_stored_name(client))
-            else:
+            elif isinstance(client, FrameClient):
+                client.release()
                 self._remember_threads(client)
             if scope := self._watchers.pop(client, None):
                 scope.cancel()

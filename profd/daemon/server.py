@@ -1,5 +1,6 @@
 """The Unix socket: claiming it, and accepting connections."""
 
+import contextlib
 import fcntl
 import logging
 import os
@@ -13,7 +14,7 @@ from pathlib import Path
 import anyio
 from anyio.abc import TaskGroup
 
-from profd import config, control
+from profd import config, control, protocol
 from profd.daemon import peers
 from profd.daemon.connection import Connection, Services
 from profd.daemon.fairness import Quota
@@ -77,6 +78,17 @@ def listening(path: Path, system: bool) -> Iterator[socket.socket]:
         finally:
             path.unlink(missing_ok=True)
             Path(f"{path}.lock").unlink(missing_ok=True)
+
+
+def turn_away_waiting(listener: socket.socket, reason: str) -> None:
+    """Else they hear nothing, and systemd starts the daemon for them again and again."""
+    listener.setblocking(False)
+    with contextlib.suppress(OSError):
+        while True:
+            with listener.accept()[0] as waiting, contextlib.suppress(OSError):
+                waiting.send(
+                    protocol.frame({"type": "error", "message": reason}), socket.MSG_DONTWAIT
+                )
 
 
 class Server:

@@ -1,6 +1,7 @@
 """The daemon's parts, put together, and its life from start to a clean finish."""
 
 import logging
+import os
 import signal
 import socket
 import sys
@@ -8,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
@@ -41,6 +42,10 @@ _TICK = 1.0  # clients wake the recorder sooner when they need to
 _SHORTEST_TICK = 0.002
 
 
+class _OutOfReach(Exception):
+    pass
+
+
 class Service:
     def __init__(
         self,
@@ -53,6 +58,7 @@ class Service:
     ) -> None:
         config = settings.current
         self.settings, self.access, self._manager, self._tasks = settings, access, manager, tasks
+        self.complaints: dict[str, str] = {}
         self.recorder_busy_since: float | None = None
         self._timed_recordings: dict[anyio.CancelScope, anyio.Event] = {}
         self._woken = anyio.Event()
@@ -81,19 +87,33 @@ class Service:
         services = Services(self.roster, partial(requests.answer, self), self.wake, turns)
         self.server = Server(listener, access, quota, services, tasks)
         for known in self.roster.take_back():
-            self.recorder.losses[known.owner].add(known.process, Loss.ring_gone, 1)
+            self.recorder.count_loss(known.owner, known.process, Loss.ring_gone)
 
     def _serve_metrics(self, address: str) -> Histograms | None:
         if not address:
             return None
         from profd.daemon import metrics  # most daemons need not load Prometheus's library
 
+        try:
+            listener = metrics.listen(address)
+        except Error as error:
+            if not self._manager.listener:
+                raise
+            self._complain("metrics", str(error))  # no one is watching, so record all the same
+            return None
         histograms = Histograms()
-        self._tasks.start_soon(metrics.serve, metrics.listen(address), self, histograms)
+        self._tasks.start_soon(metrics.serve, listener, self, histograms)
         return histograms
+
+    def _complain(self, topic: str, message: str) -> None:
+        log.error("%s", message)
+        self.complaints[topic] = message
 
     def _recover(self) -> State:
         state = self._known_rings.load()
+        for name, descriptor in self._manager.stored_files:
+            self.storage.put_back(name, descriptor)
+            self._manager.unstore(name)
         unfinished = self.storage.unfinished()
         for writer in unfinished:
             cursors = writer.summary.cursors
@@ -119,15 +139,27 @@ class Service:
             state = self.roster.state_if_changed()
 
             def in_thread() -> T:
+                if self._manager.listener and self.storage.is_out_of_reach():
+                    raise _OutOfReach
                 self._known_rings.save(state)
                 return work(*args)
 
             self.recorder_busy_since = time.monotonic()
             try:
                 return await anyio.to_thread.run_sync(in_thread, limiter=self._recorder_thread)
+            except _OutOfReach:
+                self._make_way_for_successor()
             finally:
                 self.recorder_busy_since = None
                 self._let_go()
+
+    def _make_way_for_successor(self) -> NoReturn:
+        """Only a new sandbox can write again. This ends like a crash, which loses no ring."""
+        log.error("%s was deleted; restarting to make it anew", self.storage.path.parent)
+        for stream in self.recorder.streams.values():
+            if writer := stream.output.writer:
+                self._manager.store(f"{stream.owner.folder}/{writer.path.name}", writer.descriptor)
+        os._exit(1)
 
     def _let_go(self) -> None:
         for client in self.roster.clients[len(self._clients_to_record) :]:
@@ -178,8 +210,9 @@ class Service:
         try:
             waiting = await anyio.to_thread.run_sync(self.settings.reload)
         except Error as error:
-            log.error("keeping the old settings: %s", error)
+            self._complain("reload", f"keeping the old settings: {error}")
             return
+        self.complaints.pop("reload", None)
         await self.apply_settings()
         log.info("reloaded the settings")
         for name in waiting:

@@ -88,6 +88,7 @@ def status_line(service: "Service") -> str:
         service.gpus.problem or count(sum(g.is_present for g in service.gpus.gpus.values()), "GPU"),
         f"{lost:,} lost" if (lost := losses_of(service, None).total()) else None,
         _disk_problem(service),
+        *service.complaints.values(),
     ]
     return "; ".join(filter(None, parts))
 
@@ -116,6 +117,7 @@ def status(service: "Service", viewer: Owner | None) -> dict[str, Any]:
             for gpu in service.gpus.gpus.values()
             if gpu.is_present
         ],
+        "problems": list(service.complaints.values()),
         "gpu_problem": service.gpus.problem,
         "sampler": {"backend": "off", "reason": "this version has no stack sampler"},
         "lost": dict(lost),

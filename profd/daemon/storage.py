@@ -16,7 +16,7 @@ from profd.errors import Error
 from profd.trace import folder
 from profd.trace.folder import StoredTrace
 from profd.trace.format import Header
-from profd.trace.writer import TraceWriter
+from profd.trace.writer import TraceWriter, copy_from
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +33,10 @@ class Storage:
         socket_hash = hashlib.sha256(os.fsencode(config.socket)).hexdigest()[:8]
         stem = folder.private_stem() if private else f"{folder.host_name()}-{socket_hash}"
         self.path = config.output_dir / stem
+        self._was_writable = False
         try:
-            self.path = folder.claim(config.output_dir, stem)
-            self.path.chmod(0o755 if access.system else 0o700)
+            self._claim(stem)
+            self._was_writable = True
         except OSError as error:
             problem = (
                 f"cannot write traces to {config.output_dir}: {error.strerror}. "
@@ -44,6 +45,30 @@ class Storage:
             if must_work and error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise Error(problem) from None
             log.error("%s", problem)
+
+    def _claim(self, stem: str) -> None:
+        self.path = folder.claim(self.path.parent, stem)
+        self.path.chmod(0o755 if self._access.system else 0o700)
+
+    def is_out_of_reach(self) -> bool:
+        """In systemd's sandbox only output_dir is writable, and not once it has been deleted."""
+        if self._was_writable and not os.access(self.path, os.F_OK):
+            try:
+                self._claim(self.path.name)
+            except OSError as error:
+                return error.errno == errno.EROFS
+        return False
+
+    def put_back(self, name: str, descriptor: int) -> None:
+        """A predecessor's partial file, which was deleted under it. Takes the descriptor."""
+        try:
+            path = self.path / name
+            self._make_folder(path.parent)
+            copy_from(descriptor, path)
+        except OSError as error:
+            log.error("cannot restore %s: %s", name, error.strerror)
+        finally:
+            os.close(descriptor)
 
     def unfinished(self) -> list[TraceWriter]:
         """The files that a killed daemon was writing, each up to its last commit."""
@@ -92,7 +117,9 @@ class Storage:
 
     def _make_folder(self, path: Path) -> Path:
         if not path.is_dir():
-            path.mkdir(0o700, parents=True, exist_ok=True)
+            if not self.path.is_dir():
+                self._claim(self.path.name)
+            path.mkdir(0o700, exist_ok=True)
             self._share_with_admins(path, 0o750)
         return path
 

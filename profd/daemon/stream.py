@@ -43,7 +43,8 @@ class Stream:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.clients or self.output.is_open or self._buffer or self.output.failure)
+        has_events = self.output.is_open or self._buffer or self.losses.are_unreported
+        return not (self.clients or has_events or self.output.failure)
 
     def mark(self) -> None:
         for client in self.clients:

@@ -13,6 +13,7 @@ import anyio
 
 from profd.daemon.peers import Owner, Peer
 from profd.text import printable
+from profd.trace.folder import PARTIAL
 
 _FIRST_PASSED = 3
 _STATUS_PERIOD = 5.0
@@ -53,11 +54,14 @@ class Manager:
             count = 0
         self.listener: socket.socket | None = None
         self.stored_rings: list[tuple[str, int]] = []
+        self.stored_files: list[tuple[str, int]] = []
         for index in range(count):
             descriptor = _FIRST_PASSED + index
             os.set_inheritable(descriptor, False)
             if index < len(names) and names[index].startswith("ring_"):
                 self.stored_rings.append((names[index], descriptor))
+            elif index < len(names) and names[index].endswith(PARTIAL):
+                self.stored_files.append((names[index], descriptor))
             else:
                 self.listener = socket.socket(fileno=descriptor)
 

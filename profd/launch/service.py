@@ -1,6 +1,6 @@
 """Installing the systemd units for this copy of profd."""
 
-import grp
+import json
 import os
 import pwd
 import re
@@ -17,6 +17,17 @@ from profd.launch.environment import INSTALLED
 _SHIPPED = INSTALLED / "systemd"
 _ACCOUNT = "profd"
 _UNITS = ("profd.socket", "profd.service")
+_PROBE = """
+import json, os, profd.config, profd.daemon.service
+seen = profd.config.Sources(system=True).load()
+can_write = os.access(seen.output_dir, os.W_OK) or not os.path.lexists(seen.output_dir)
+print(json.dumps([str(seen.socket), str(seen.output_dir), can_write]))
+"""
+# What StateDirectory does for the usual folder.
+_OTHER_OUTPUT_DIR = """\
+ExecStartPre=+/bin/sh -c 'test -e "$$0" || install -d -o profd -g profd "$$0"' {path}
+ReadWritePaths={optional_path}
+"""
 
 
 def _quoted(word: object) -> str:
@@ -44,15 +55,15 @@ class Installer:
         settings = config.Sources(self._system).load(environment={})
         if self._system:
             self._create_account()
-            self._check_account_can_run_profd()
-            self._prepare_output_dir(settings.output_dir)
+            self._check_as_the_service(settings)
         if not self._settings_file.exists():
             self._write(self._settings_file, (_SHIPPED / "config.toml").read_text())
         socket_has_changed = self._write(self._unit_folder / _UNITS[0], self._socket_unit(settings))
         self._write(self._unit_folder / _UNITS[1], self._service_unit(settings))
         self._systemctl("daemon-reload")
         self._systemctl("enable", "--quiet", *_UNITS)
-        if socket_has_changed:  # else only restart, which keeps the clients' stored memory
+        # Where it can, only restart: that keeps the clients' stored memory.
+        if socket_has_changed or not settings.socket.exists():
             self._systemctl("stop", *_UNITS)
         self._systemctl("restart", _UNITS[1])
         return settings.socket
@@ -103,36 +114,32 @@ class Installer:
         self._write(path, (_SHIPPED / "sysusers.conf").read_text())
         self._run("systemd-sysusers", str(path))
 
-    def _check_account_can_run_profd(self) -> None:
-        command = [sys.executable, "-c", "import profd.daemon.service"]
+    def _check_as_the_service(self, settings: config.Config) -> None:
         try:
             result = subprocess.run(
-                command,
+                [sys.executable, "-c", _PROBE],
                 user=_ACCOUNT,
                 group=_ACCOUNT,
-                extra_groups=[],
+                extra_groups=os.getgrouplist(_ACCOUNT, pwd.getpwnam(_ACCOUNT).pw_gid),
                 cwd="/",
                 env={},
                 capture_output=True,
+                check=True,
             )
-            if not result.returncode:
-                return
-        except OSError:
-            pass
-        raise Error(
-            f"the user {_ACCOUNT} cannot run {os.path.realpath(sys.executable)} with the profd in "
-            f"{INSTALLED}, as happens in a private home folder. Install it where all may read, as "
-            "with `/usr/bin/python3 -m venv /opt/profd && /opt/profd/bin/pip install .`"
-        )
-
-    def _prepare_output_dir(self, path: Path) -> None:
-        if path != config.Config.output_dir and not path.exists():
-            try:
-                path.mkdir(parents=True)
-                os.chown(path, pwd.getpwnam(_ACCOUNT).pw_uid, grp.getgrnam(_ACCOUNT).gr_gid)
-            except OSError as error:
-                raise Error(f"cannot create output_dir, {path}: {error.strerror}") from None
-            self._say(f"created {path}")
+        except (OSError, subprocess.CalledProcessError):
+            raise Error(
+                f"the user {_ACCOUNT} cannot run {os.path.realpath(sys.executable)} with the profd "
+                f"in {INSTALLED}, as happens in a private home folder. Install it where all may "
+                "read: `/usr/bin/python3 -m venv /opt/profd && /opt/profd/bin/pip install .`"
+            ) from None
+        *paths, can_write = json.loads(result.stdout)
+        if paths != [str(settings.socket), str(settings.output_dir)]:
+            raise Error(f"{self._settings_file}: give the service absolute paths, with no ~")
+        if not can_write and settings.output_dir != config.Config.output_dir:
+            raise Error(
+                f"the user {_ACCOUNT} cannot write output_dir, {settings.output_dir}: "
+                f"`chown {_ACCOUNT}:` it, or name a new folder inside it"
+            )
 
     def _shipped(self, name: str) -> str:
         return (_SHIPPED / ("system" if self._system else "user") / name).read_text()
@@ -147,6 +154,10 @@ class Installer:
     def _service_unit(self, settings: config.Config) -> str:
         text = self._shipped(_UNITS[1]).replace("/usr/bin/python3", _quoted(sys.executable))
         if self._system and settings.output_dir != config.Config.output_dir:
-            writable = f"ReadWritePaths={_quoted(settings.output_dir)}\n"
+            path = settings.output_dir
+            writable = _OTHER_OUTPUT_DIR.format(
+                path=_quoted(path), optional_path=_quoted(f"-{path}")
+            )
+            text = text.replace("StartLimit", f"RequiresMountsFor={_quoted(path)}\nStartLimit")
             text = text.replace("StateDirectory=", writable + "StateDirectory=")
         return text

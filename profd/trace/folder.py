@@ -139,13 +139,13 @@ def is_finished_trace(path: Path) -> bool:
     return _FINISHED.fullmatch(path.name) is not None
 
 
-def _largest(amounts: Counter[str]) -> str:
-    """The user who has the most, then their largest owner: containers earn no extra share."""
+def _largest(amounts: Counter[str]) -> list[str]:
+    """The owners of the user who has the most, largest first: containers earn no extra share."""
     by_user: Counter[str] = Counter()
     for owner, amount in amounts.items():
         by_user[owner.partition("-in-")[0]] += amount
     ((user, _),) = by_user.most_common(1)
-    return next(owner for owner, _ in amounts.most_common() if owner.partition("-in-")[0] == user)
+    return [owner for owner, _ in amounts.most_common() if owner.partition("-in-")[0] == user]
 
 
 def expired(
@@ -162,9 +162,10 @@ def expired(
             remaining[trace.owner].append(trace)
     while (is_too_big := sizes.total() > max_total_size) or len(traces) - len(doomed) > MAX_FILES:
         counts = Counter({owner: len(each) for owner, each in remaining.items()})
-        owner = _largest(sizes if is_too_big else counts)
-        if remaining[owner][0].path in keep:
-            break  # its newest file may not cost another owner their history
+        owners = _largest(sizes if is_too_big else counts)
+        owner = next((o for o in owners if remaining[o] and remaining[o][0].path not in keep), None)
+        if owner is None:
+            break  # one user's newest files may not cost another their history
         doomed.append(remaining[owner].popleft())
         sizes[owner] -= doomed[-1].size
     return doomed

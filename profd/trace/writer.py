@@ -18,7 +18,7 @@ class TraceWriter:
         self.summary = Summary()
         self.text_size = 0
         self._committed = 0
-        self._descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, mode)
+        self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, mode)
 
     @classmethod
     def resume(cls, path: Path) -> "TraceWriter | None":
@@ -69,12 +69,12 @@ class TraceWriter:
         try:
             self.path.rename(final)
         except FileNotFoundError:
-            self._restore()
+            copy_from(self.descriptor, self.path)
             self.path.rename(final)
         self.close()
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        os.close(self.descriptor)
 
     def discard(self) -> None:
         with contextlib.suppress(OSError):
@@ -84,16 +84,17 @@ class TraceWriter:
     def _write_end(self, data: bytes) -> None:
         offset, rest = self._committed, memoryview(data)
         while rest:
-            written = os.pwrite(self._descriptor, rest, offset)
+            written = os.pwrite(self.descriptor, rest, offset)
             offset, rest = offset + written, rest[written:]
-        os.ftruncate(self._descriptor, offset)
+        os.ftruncate(self.descriptor, offset)
 
-    def _restore(self) -> None:
-        """Someone deleted the file, but the descriptor still reads it."""
-        mode = os.fstat(self._descriptor).st_mode & 0o777
-        os.lseek(self._descriptor, 0, os.SEEK_SET)
-        with (
-            open(self._descriptor, "rb", closefd=False) as deleted,
-            open(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as copy,
-        ):
-            shutil.copyfileobj(deleted, copy)
+
+def copy_from(descriptor: int, path: Path) -> None:
+    """Someone deleted the file, but its descriptor still reads it."""
+    mode = os.fstat(descriptor).st_mode & 0o777
+    os.lseek(descriptor, 0, os.SEEK_SET)
+    with (
+        open(descriptor, "rb", closefd=False) as deleted,
+        open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as copy,
+    ):
+        shutil.copyfileobj(deleted, copy)

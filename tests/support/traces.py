@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+import zlib
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -31,6 +32,14 @@ def require(available, what):
     """Skips on a machine that lacks something, except in CI, which must have it."""
     if not available:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def holds(partial_file, text):
+    """False too while the daemon is in the middle of a write."""
+    try:
+        return text in gzip.decompress(partial_file.read_bytes())
+    except (OSError, EOFError, zlib.error):
+        return False
 
 
 def _refuse(constant):
