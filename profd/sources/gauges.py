@@ -3,7 +3,20 @@
 import threading
 from typing import Any
 
-from profd.events import Batch, Ending, Event, Label, Process, batch_of, counter_event, mark_event
+import numpy as np
+
+from profd.events import (
+    NO_DETAILS,
+    ROW,
+    Batch,
+    Ending,
+    Event,
+    Kind,
+    Label,
+    Process,
+    batch_of,
+    mark_event,
+)
 
 _MOST_PENDING = 20_000  # reached only while the recorder waits for its disk
 _MOST_REMEMBERED = 1024
@@ -16,14 +29,15 @@ class Gauges:
         self.process = process
         self._lock = threading.Lock()
         self._values: dict[Label, tuple[float, int]] = {}  # with the time of the last change
-        self._pending: list[Event] = []
+        self._changed: list[tuple[Label, int, float]] = []
+        self._marks: list[Event] = []
 
     def set(self, label: Label, value: float, at: int) -> None:
         with self._lock:
             known = self._values.get(label)
-            if (not known or known[0] != value) and len(self._pending) < _MOST_PENDING:
+            if (not known or known[0] != value) and len(self._changed) < _MOST_PENDING:
                 self._values[label] = value, at
-                self._pending.append(counter_event(label, at, value))
+                self._changed.append((label, at, value))
 
     def remember(self, label: Label, value: float, at: int) -> None:
         """A value that reaches the trace by another way, but should be in later files too."""
@@ -37,8 +51,8 @@ class Gauges:
 
     def mark(self, label: Label, at: int, args: dict[str, Any]) -> None:
         with self._lock:
-            if len(self._pending) < _MOST_PENDING:
-                self._pending.append(mark_event(label, at, args))
+            if len(self._marks) < _MOST_PENDING:
+                self._marks.append(mark_event(label, at, args))
 
     def gap(self, labels: list[Label], at: int, reason: str) -> None:
         """A viewer draws a counter's last value on, so a mark says where it stops being true."""
@@ -51,13 +65,22 @@ class Gauges:
 
     def changes(self) -> list[Batch]:
         with self._lock:
-            events, self._pending = self._pending, []
-        return [batch_of(self.process, events)] if events else []
+            changed, marks, self._changed, self._marks = self._changed, self._marks, [], []
+        counters = [self._counters(changed, Ending.FINISHED)] if changed else []
+        return counters + ([batch_of(self.process, marks)] if marks else [])
 
     def unchanged_since(self, at: int) -> list[Batch]:
         """What a file that begins at `at` would not otherwise hear of."""
         with self._lock:
-            steady = [(label, value) for label, (value, when) in self._values.items() if when < at]
-        batch = batch_of(self.process, [counter_event(label, at, value) for label, value in steady])
-        batch.rows["ending"] = Ending.CONTINUES
-        return [batch] if steady else []
+            steady = [(label, at, value) for label, (value, t) in self._values.items() if t < at]
+        return [self._counters(steady, Ending.CONTINUES)] if steady else []
+
+    def _counters(self, readings: list[tuple[Label, int, float]], ending: Ending) -> Batch:
+        """By columns: this is most of what an idle daemon does."""
+        labels, times, values = zip(*readings, strict=True)
+        numbers: dict[Label, int] = {}
+        rows = np.zeros(len(readings), ROW)
+        rows["label"] = [numbers.setdefault(label, len(numbers)) for label in labels]
+        rows["start"], rows["kind"], rows["ending"] = times, Kind.COUNTER, ending
+        rows["end"].view(np.float64)[:] = values
+        return Batch(self.process, rows, list(numbers), [NO_DETAILS])
