@@ -6,11 +6,12 @@ import resource
 import shutil
 import signal
 import socket
+import sys
 import time
 
 import pytest
 
-from tests.support.frames import frame, unframe
+from tests.support.frames import frame, send_lines, unframe
 from tests.support.host import BIN, until
 from tests.support.traces import Trace, require
 from tests.support.users import ALICE, as_user, require_root
@@ -230,3 +231,44 @@ def test_memory_that_could_shrink_under_the_daemon_is_refused(daemon):
         socket.send_fds(connection, [frame({"type": "attach"})], [memory.fileno()])
         (reply,) = unframe(connection.recv(4096))
     assert "not a memfd that is sealed against shrinking" in reply["message"]
+
+
+def test_a_host_that_has_been_up_for_200_days(host):
+    require_root()
+    old_host = [
+        "unshare",
+        "--time",
+        f"--monotonic={200 * 86400}",
+    ]  # a clock of these processes' own
+    daemon = host.daemon(wrapper=old_host)
+    source = (
+        'with profd.range("outer"):\n for _ in range(2):\n  with profd.range("inner"): profd.dump()'
+    )
+    host.run(*old_host, sys.executable, host.script(source))
+    ancient = [
+        {"type": "mark", "name": "m", "ts": 1},
+        {"type": "range_start", "id": 1, "name": "long", "ts": 1},
+    ]
+    send_lines(daemon.socket, [*ancient, {"type": "range_stop", "id": 1}])
+    joined = Trace(host.export())
+    assert joined.outline() == [("long", 0), ("outer", 0), ("inner", 1), ("inner", 1)]
+    assert joined.one("long")["args"]["earlier"] > 190 * 86400e6 and joined.lost() == {"too_old": 1}
+    assert Trace(host.files()[-1]).slices()
+    began = joined.document["baseTimeNanoseconds"] / 1e9 + joined.one("outer")["ts"] / 1e6
+    assert began == pytest.approx(time.time(), abs=120)
+
+
+def test_a_disk_that_hangs_stops_neither_status_nor_a_frame_client(host, daemon):
+    (own_folder,) = host.output_dir.iterdir()
+    daemon.dump()
+    os.mkfifo(own_folder / "rings.new")  # the recorder's next write of it waits for a reader
+    program = host.python('with profd.range("x"): wait()')
+    program.reached()
+    until(lambda: "has been waiting" in (daemon.status()["traces"]["problem"] or ""))
+    marks = [{"type": "mark", "name": "m", "args": {"a": "b" * 30_000}}] * 1200
+    assert send_lines(daemon.socket, marks) == [] and daemon.open_ranges() == ["x"]
+    (own_folder / "rings.new").read_bytes()
+    program.finish()
+    daemon.dump()
+    trace = Trace(*host.files())
+    assert trace.names() == ["x"] and 0 < trace.lost()["queue_full"] == 1200 - len(trace.marks("m"))

@@ -1,8 +1,12 @@
 """Many clients, threads, open ranges and names."""
 
+import resource
+
 import psutil
 import pytest
 
+from profd.daemon.fairness import Quota
+from profd.errors import Error
 from tests.support.frames import send_lines
 from tests.support.host import until
 from tests.support.traces import Trace
@@ -104,3 +108,13 @@ def test_open_frames_hold_a_bounded_amount_of_memory_and_give_it_back(daemon):
         assert 0 < len(replies) < 100 and "64 MiB of the daemon's memory" in replies[0]["message"]
         (path,) = daemon.dump()
         assert len(Trace(path).ranges("x")) == len(starts) - len(replies)
+
+
+def test_a_users_clients_are_limited_and_other_users_are_not(monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (65_536, 65_536))
+    quota = Quota()
+    for _ in range(2048):
+        quota.add_client(uid=1)
+    with pytest.raises(Error, match="user 1 has 2048 clients, which is the limit"):
+        quota.add_client(uid=1)
+    quota.add_client(uid=2)

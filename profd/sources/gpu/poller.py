@@ -104,6 +104,7 @@ def main() -> None:
         except DriverError as error:
             _send(Report(problem=str(error)))
         finally:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # it is ending already
             with contextlib.suppress(nvml.NVMLError):
                 nvml.nvmlShutdown()
     except BrokenPipeError:
