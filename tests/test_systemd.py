@@ -229,3 +229,22 @@ def test_install_service_refuses_folders_that_would_not_work_and_restores_the_so
     service.profctl("install-service")
     status = service.status()
     assert status["recording"] and "cannot serve metrics" in status["problems"][0]
+
+
+def test_a_connection_that_was_accepted_but_not_yet_read_outlives_the_daemon(service):
+    program = python(
+        service,
+        """
+        import socket
+        connection = socket.socket(socket.AF_UNIX); connection.connect("/run/profd/profd.sock")
+        wait()
+        connection.sendall(b'{"type":"mark","name":"in flight"}\\n')
+    """,
+    )
+    program.reached()
+    service.status()  # connections are accepted in order
+    service.signal_daemon(signal.SIGSTOP)
+    program.finish()
+    service.signal_daemon(signal.SIGKILL)
+    assert Trace(service.export()).marks("in flight")
+    until(lambda: service.property("NFileDescriptorStore") == "0")

@@ -82,6 +82,14 @@ class Connection:
         while not poller.poll(0):
             await anyio.sleep(0.2)
 
+    async def secure_ring(self) -> None:
+        """Attach a ring that comes first, but leave it in the socket in case we are killed."""
+        await anyio.wait_readable(self._socket)
+        with contextlib.suppress(OSError, Error):  # reading it for real will tell the client
+            _, rights, _, _ = self._socket.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_PEEK)
+            for descriptor in memoryview(rights[0][2]).cast("i") if rights else ():
+                self._roster.attach(descriptor, self.peer)
+
     async def serve(self) -> None:
         try:
             while await self._receive():

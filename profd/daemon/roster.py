@@ -74,7 +74,7 @@ class Roster:
 
     def take_back(self) -> list[KnownRing]:
         """Adopt a predecessor's rings. Returns those that went with their programs."""
-        for name, stored in self._manager.stored_rings:
+        for name, stored in self._manager.stored(systemd.RING):
             client = None
             with contextlib.suppress(Error):
                 client = self.attach(stored, *systemd.ring_holder(name))

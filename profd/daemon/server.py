@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import logging
 import os
 import socket
@@ -19,6 +20,7 @@ from profd.daemon import peers
 from profd.daemon.connection import Connection, Services
 from profd.daemon.fairness import Quota
 from profd.daemon.peers import Access
+from profd.daemon.systemd import CONNECTION, Manager
 from profd.errors import Error
 
 log = logging.getLogger(__name__)
@@ -97,16 +99,20 @@ class Server:
         listener: socket.socket,
         access: Access,
         quota: Quota,
+        manager: Manager,
         services: Services,
         tasks: TaskGroup,
     ) -> None:
         listener.setblocking(False)
         self.connections: set[Connection] = set()
         self._listener, self._access, self._quota = listener, access, quota
-        self._services, self._tasks = services, tasks
+        self._manager, self._services, self._tasks = manager, services, tasks
+        self._numbers = itertools.count(time.monotonic_ns())
         self._failure: str | None = None
 
     async def run(self) -> None:
+        for name, descriptor in self._manager.stored(CONNECTION):
+            self._welcome(socket.socket(fileno=descriptor), name)
         while True:
             await anyio.wait_readable(self._listener)
             self._accept_waiting(limit=32)
@@ -134,10 +140,13 @@ class Server:
                     log.error("cannot accept a client: %s", error.strerror)
                 self._failure = error.strerror
                 return
-            sock.setblocking(False)
-            self._welcome(sock)
+            # A ring may be in flight in it, and must outlive us from this moment on.
+            name = f"{CONNECTION}{next(self._numbers)}"
+            self._manager.store(name, sock.fileno())
+            self._welcome(sock, name)
 
-    def _welcome(self, sock: socket.socket) -> None:
+    def _welcome(self, sock: socket.socket, stored_as: str) -> None:
+        sock.setblocking(False)
         peer = peers.identify(sock)
         connection = Connection(sock, peer, self._services)
         try:
@@ -146,13 +155,17 @@ class Server:
             self._quota.add_connection(peer.uid)
         except Error as error:
             connection.refuse(str(error))
+            self._manager.unstore(stored_as)
             sock.close()
             return
         self.connections.add(connection)
-        self._tasks.start_soon(self._serve, connection)
+        self._tasks.start_soon(self._serve, connection, stored_as)
 
-    async def _serve(self, connection: Connection) -> None:
+    async def _serve(self, connection: Connection, stored_as: str) -> None:
         try:
+            if self._manager.listener:
+                await connection.secure_ring()
+            self._manager.unstore(stored_as)
             await connection.serve()
             if connection.ring and await self._services.roster.has_left(connection.ring):
                 noticed = time.monotonic_ns()

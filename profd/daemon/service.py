@@ -27,7 +27,7 @@ from profd.daemon.server import Server
 from profd.daemon.settings import Settings
 from profd.daemon.status import status_line
 from profd.daemon.storage import Storage
-from profd.daemon.systemd import Manager
+from profd.daemon.systemd import FILE, Manager
 from profd.errors import Error
 from profd.events import Loss
 from profd.sources.gauges import Gauges
@@ -85,7 +85,7 @@ class Service:
         self.roster = Roster(access, quota, self.recorder, manager, inherited, tasks, self.wake)
         turns = Turns(self._recorder_lock.locked)
         services = Services(self.roster, partial(requests.answer, self), self.wake, turns)
-        self.server = Server(listener, access, quota, services, tasks)
+        self.server = Server(listener, access, quota, manager, services, tasks)
         for known in self.roster.take_back():
             self.recorder.count_loss(known.owner, known.process, Loss.ring_gone)
 
@@ -111,8 +111,8 @@ class Service:
 
     def _recover(self) -> State:
         state = self._known_rings.load()
-        for name, descriptor in self._manager.stored_files:
-            self.storage.put_back(name, descriptor)
+        for name, descriptor in self._manager.stored(FILE):
+            self.storage.put_back(name.removeprefix(FILE), descriptor)
             self._manager.unstore(name)
         unfinished = self.storage.unfinished()
         for writer in unfinished:
@@ -158,7 +158,9 @@ class Service:
         log.error("%s was deleted; restarting to make it anew", self.storage.path.parent)
         for stream in self.recorder.streams.values():
             if writer := stream.output.writer:
-                self._manager.store(f"{stream.owner.folder}/{writer.path.name}", writer.descriptor)
+                self._manager.store(
+                    f"{FILE}{stream.owner.folder}/{writer.path.name}", writer.descriptor
+                )
         os._exit(1)
 
     def _let_go(self) -> None:

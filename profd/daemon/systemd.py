@@ -13,7 +13,9 @@ import anyio
 
 from profd.daemon.peers import Owner, Peer
 from profd.text import printable
-from profd.trace.folder import PARTIAL
+
+# How the names in the descriptor store begin.
+RING, CONNECTION, FILE = "ring_", "connection_", "file_"
 
 _FIRST_PASSED = 3
 _STATUS_PERIOD = 5.0
@@ -22,7 +24,7 @@ _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ER
 
 def ring_name(key: str, peer: Peer, owner: Owner) -> str:
     """The name says whose the ring is, since its program may be gone when it comes back."""
-    return f"ring_{key}_{peer.pid}_{peer.started or 0}_{peer.uid}_{owner.uid}_{owner.container}"
+    return f"{RING}{key}_{peer.pid}_{peer.started or 0}_{peer.uid}_{owner.uid}_{owner.container}"
 
 
 def ring_holder(name: str) -> tuple[Peer, Owner]:
@@ -53,15 +55,12 @@ class Manager:
         if os.environ.pop("LISTEN_PID", "") != str(os.getpid()):
             count = 0
         self.listener: socket.socket | None = None
-        self.stored_rings: list[tuple[str, int]] = []
-        self.stored_files: list[tuple[str, int]] = []
+        self._stored: list[tuple[str, int]] = []
         for index in range(count):
             descriptor = _FIRST_PASSED + index
             os.set_inheritable(descriptor, False)
-            if index < len(names) and names[index].startswith("ring_"):
-                self.stored_rings.append((names[index], descriptor))
-            elif index < len(names) and names[index].endswith(PARTIAL):
-                self.stored_files.append((names[index], descriptor))
+            if index < len(names) and names[index].startswith((RING, CONNECTION, FILE)):
+                self._stored.append((names[index], descriptor))
             else:
                 self.listener = socket.socket(fileno=descriptor)
 
@@ -94,6 +93,10 @@ class Manager:
             self._unsent.popleft()
             for each in descriptors:
                 os.close(each)
+
+    def stored(self, kind: str) -> list[tuple[str, int]]:
+        """The names and descriptors that a predecessor left."""
+        return [each for each in self._stored if each[0].startswith(kind)]
 
     def store(self, name: str, descriptor: int) -> None:
         self.notify("FDSTORE=1", "FDPOLL=0", f"FDNAME={name}", descriptor=descriptor)
