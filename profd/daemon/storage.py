@@ -33,10 +33,9 @@ class Storage:
         socket_hash = hashlib.sha256(os.fsencode(config.socket)).hexdigest()[:8]
         stem = folder.private_stem() if private else f"{folder.host_name()}-{socket_hash}"
         self.path = config.output_dir / stem
-        self._was_writable = False
+        self._lock: int | None = None
         try:
             self._claim(stem)
-            self._was_writable = True
         except OSError as error:
             problem = (
                 f"cannot write traces to {config.output_dir}: {error.strerror}. "
@@ -47,12 +46,15 @@ class Storage:
             log.error("%s", problem)
 
     def _claim(self, stem: str) -> None:
-        self.path = folder.claim(self.path.parent, stem)
+        self.path, lock = folder.claim(self.path.parent, stem)
+        if self._lock is not None:
+            os.close(self._lock)  # of the folder that was deleted
+        self._lock = lock
         self.path.chmod(0o755 if self._access.system else 0o700)
 
     def is_out_of_reach(self) -> bool:
         """In systemd's sandbox only output_dir is writable, and not once it has been deleted."""
-        if self._was_writable and not os.access(self.path, os.F_OK):
+        if self._lock is not None and not os.access(self.path, os.F_OK):
             try:
                 self._claim(self.path.name)
             except OSError as error:

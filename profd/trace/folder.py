@@ -39,8 +39,8 @@ def private_folders(output_dir: Path) -> list[Path]:
     return [path for path in output_dir.glob("*") if pattern.fullmatch(path.name)]
 
 
-def claim(output_dir: Path, stem: str) -> Path:
-    """The first folder with this stem that no running daemon has. It is ours until we exit."""
+def claim(output_dir: Path, stem: str) -> tuple[Path, int]:
+    """The first folder with this stem that no daemon has. It is ours while its lock is open."""
     for number in itertools.count():
         folder = output_dir / (f"{stem}-{number}" if number else stem)
         folder.mkdir(parents=True, exist_ok=True)
@@ -53,7 +53,7 @@ def claim(output_dir: Path, stem: str) -> Path:
         except OSError:
             pass  # some network file systems have no locks
         break
-    return folder
+    return folder, lock
 
 
 def _is_claimed(folder: Path) -> bool:
