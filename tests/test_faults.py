@@ -105,7 +105,11 @@ def test_deleting_the_output_folder_loses_nothing_of_the_current_file(host, daem
     program.finish()
     trace = Trace(*daemon.dump())
     assert (len(trace.ranges("x")), trace.lost()) == (200, {})
-    held = [os.readlink(each) for each in glob.glob(f"/proc/{daemon.process.pid}/fd/*") if os.path.exists(each)]
+    held = [
+        os.readlink(each)
+        for each in glob.glob(f"/proc/{daemon.process.pid}/fd/*")
+        if os.path.exists(each)
+    ]
     assert [link for link in held if link.endswith("/lock (deleted)")] == []
 
 
