@@ -268,7 +268,7 @@ def test_repair(tmp_path, compress, kept, junk, edits):
     if repaired := TraceWriter.resume(path):
         repaired.finish(tmp_path / "trace.json")
         names = [
-            event["name"]
+            event.get("name")
             for event in Trace(tmp_path / "trace.json").events
             if event.get("ph") == "X"
         ]

@@ -98,17 +98,21 @@ def _summarize(catalog: "Catalog", status: dict[str, Any]) -> None:
     note(f"trace: {first}" if len(catalog.files) == 1 else several)
 
 
-def _report(socket: Path, job: str, began: int, output: Path | None) -> None:
+def _report(socket: Path, is_private: bool, job: str, began: int, output: Path | None) -> None:
     from profd.cli import export, traces
     from profd.trace.catalog import Catalog, Selection
+    from profd.trace.folder import span_of
 
     with control.Daemon(socket) as daemon:
-        if not daemon.ask(protocol.Dump())["paths"]:
+        paths = daemon.ask(protocol.Stop() if is_private else protocol.Dump())["paths"]
+        if not paths and not is_private:
             note("recording was stopped before the command ended")
-        sources = traces.from_daemon(daemon, since=began)
+        # A brief command may have ended before the counters next changed.
+        since = min([began, *(int(span_of(path)[1] * 1e9) - 2 * 10**6 for path in paths[-1:])])
+        sources = traces.from_daemon(daemon, since)
         catalog = Catalog(sources, Selection(since=began, jobs=frozenset([job])))
         if not catalog.files:
-            catalog = Catalog(sources, Selection(since=began, programs=False))
+            catalog = Catalog(sources, Selection(since=since, programs=False))
         if not catalog.files:
             raise Error("nothing was recorded")
         _summarize(catalog, daemon.ask(protocol.Status()))
@@ -136,9 +140,9 @@ def run(arguments: argparse.Namespace) -> None:
     output = _output_path(arguments.output, job) if arguments.output else None
 
     with ExitStack() as stack:
-        socket = None if for_daemon else _recording_daemon()
+        running = None if for_daemon else _recording_daemon()
         try:
-            socket = socket or stack.enter_context(private_daemon(for_daemon))
+            socket = running or stack.enter_context(private_daemon(for_daemon))
         except UsageError:
             raise
         except (Error, OSError) as error:
@@ -148,7 +152,7 @@ def run(arguments: argparse.Namespace) -> None:
         code = child.run(command, recording_environment(environment, socket, job))
         note(f"job {job} {_outcome(code, time.monotonic() - clock)}")
         try:
-            _report(socket, job, began, output)
+            _report(socket, not running, job, began, output)
         except Error as error:
             note(str(error))
             code = code or int(output is not None)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from profd.config import Config
@@ -35,7 +36,7 @@ class Stream:
         self.period_began = time.monotonic()
         self._buffer = Buffer(losses.add)
         self._shared, self._histograms = shared, histograms
-        self._quiet_until = time.monotonic_ns()
+        self._quiet_until, self._rotated_at = time.monotonic_ns(), 0
 
     @property
     def has_backlog(self) -> bool:
@@ -56,7 +57,8 @@ class Stream:
         busy = sum(client.has_backlog for client in self.clients)
         room = max(1, min(room, CHUNK_BYTES))
         share = max(room // max(busy, 1), min(_SMALLEST_SHARE, room))
-        batches, moved = list(shared), []
+        batches, moved = self._in_this_file(shared), []
+        background = self._in_this_file(background)
         cursors: dict[str, Cursor] = {}
         for client in self.clients:
             had_backlog = client.has_backlog
@@ -70,7 +72,7 @@ class Stream:
             if self._histograms:
                 for batch in own:
                     self._histograms.observe(self.owner.uid, batch)
-            batches += own + client.gauges.changes()
+            batches += own + self._in_this_file(client.gauges.changes())
 
         if not config.continuous_dump:
             self._buffer.append(batches + background, config.buffer_size)
@@ -79,6 +81,15 @@ class Stream:
         self._commit(moved)
         if self.output.is_full(config):
             self.rotate(config)
+
+    def _in_this_file(self, gauges: list[Batch]) -> list[Batch]:
+        """A mean is stamped at the start of its interval, which would put files out of order."""
+        moved = list(gauges)
+        for index, batch in enumerate(gauges):
+            if self._rotated_at > batch.rows["start"].min():
+                moved[index] = replace(batch, rows=batch.rows.copy())  # other owners share it
+                moved[index].rows["start"] = batch.rows["start"].clip(self._rotated_at)
+        return moved
 
     def _commit(self, clients: list[Client]) -> None:
         for client in clients:
@@ -117,6 +128,7 @@ class Stream:
     def _finish_file(self) -> None:
         if path := self.output.finish():
             self.finished.append(path)
+            self._rotated_at = time.monotonic_ns()
         self._quiet_until = time.monotonic_ns()
 
     def _write_buffer(self, config: Config) -> None:
