@@ -5,8 +5,14 @@ BIN := $(VENV)/bin
 WERROR ?= false
 SOURCES := pyproject.toml meson.build config.toml $(shell find profd clients systemd -type f -not -name '*.pyc')
 INSTALL := $(BIN)/pip install --quiet --config-settings=setup-args=-Dwerror=$(WERROR)
+BPF := profd/sources/stacks/sampler.bpf
+ZIG := .venv-bpf/bin/python -m ziglang
+# From the source's folder and with no path in it, so that the object is the same everywhere.
+COMPILE_BPF = cd $(dir $(BPF)) && $(CURDIR)/$(ZIG) cc -target bpfel-freestanding -mcpu=v3 -O2 -g \
+	-Wall -Wextra -Werror -fdebug-compilation-dir=. -fno-ident -fno-unwind-tables \
+	-fno-asynchronous-unwind-tables -c $(notdir $(BPF)).c -o
 
-.PHONY: help demo test test-slow test-gpu lint bench soak clean
+.PHONY: help demo test test-slow test-gpu lint bpf check-bpf bench soak clean
 
 help:  ## Show this list
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 12
@@ -29,6 +35,13 @@ lint: $(VENV)/.dev  ## Run ruff, mypy and import-linter
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bpf: .venv-bpf/.installed  ## Rebuild the eBPF object, which is committed; downloads a compiler
+	$(COMPILE_BPF) $(CURDIR)/$(BPF).o
+
+check-bpf: .venv-bpf/.installed  ## Check that the eBPF object matches its source
+	$(COMPILE_BPF) $(CURDIR)/.venv-bpf/rebuilt.o
+	cmp .venv-bpf/rebuilt.o $(BPF).o
+
 bench: $(VENV)/.dev  ## Measure profd beside its peers; ONLY=ranges picks one part
 	$(BIN)/python -m benchmarks.run $(ONLY)
 
@@ -36,11 +49,16 @@ soak: $(VENV)/.dev  ## Run 30 minutes of mixed load with faults; fails if the da
 	$(BIN)/python -m benchmarks.soak
 
 clean:  ## Remove what make made
-	rm -rf $(VENV) demo.json.gz
+	rm -rf $(VENV) .venv-bpf demo.json.gz
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet 'pip>=23.1'
+
+.venv-bpf/.installed:
+	$(PYTHON) -m venv .venv-bpf
+	.venv-bpf/bin/pip install --quiet ziglang==0.17.1
+	touch $@
 
 $(VENV)/.installed: $(SOURCES) | $(BIN)/pip
 	$(INSTALL) .

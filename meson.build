@@ -2,7 +2,7 @@ project(
   'profd',
   'c',
   version: '0.1.0',
-  meson_version: '>= 1.1',
+  meson_version: '>= 1.3',
   default_options: ['c_std=gnu11', 'warning_level=2', 'buildtype=release'],
 )
 
@@ -24,14 +24,17 @@ client_dir = python.get_install_dir() / 'profd' / 'client'
 core = shared_library(
   'profd',
   files(
+    'clients/c/declarations.c',
     'clients/c/describe.c',
     'clients/c/details.c',
     'clients/c/events.c',
     'clients/c/labels.c',
     'clients/c/link.c',
     'clients/c/operators.c',
+    'clients/c/ptracer.c',
     'clients/c/ring.c',
     'clients/c/session.c',
+    'clients/c/table.c',
     'clients/c/threads.c',
   ),
   name_suffix: 'so.1',
@@ -48,12 +51,24 @@ python.extension_module(
   files(
     'profd/client/native/arguments.c',
     'profd/client/native/binding.c',
+    'profd/client/native/callers.c',
     'profd/client/native/json.c',
     'profd/client/native/lanes.c',
     'profd/client/native/module.c',
     'profd/client/native/range.c',
     'profd/client/native/ready.c',
   ),
+  include_directories: 'clients/c',
+  link_with: core,
+  install_rpath: '$ORIGIN',
+  install: true,
+  subdir: 'profd/client',
+)
+
+python.extension_module(
+  '_hooks',
+  'profd/client/native/hooks.c',
+  limited_api: '3.10',
   include_directories: 'clients/c',
   link_with: core,
   install_rpath: '$ORIGIN',

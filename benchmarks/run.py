@@ -5,10 +5,15 @@ import platform
 import sys
 from contextlib import closing
 
-from benchmarks import idle, ranges, throughput
+from benchmarks import idle, ranges, sampler, throughput
 from tests.support.host import Host
 
-PARTS = {"ranges": ranges.measure, "throughput": throughput.measure, "idle": idle.measure}
+PARTS = {
+    "ranges": ranges.measure,
+    "throughput": throughput.measure,
+    "idle": idle.measure,
+    "sampler": sampler.measure,
+}
 
 
 def main():

@@ -10,9 +10,13 @@ def _family(daemon):
     return [process, *process.children(recursive=True)]
 
 
+def cpu_clock(pid):
+    """Unlike /proc, it is not counted in 10 ms steps."""
+    return time.clock_gettime((~pid << 3) | 2)
+
+
 def cpu_seconds(daemon):
-    """From each process's CPU clock, which unlike /proc is not counted in 10 ms steps."""
-    return sum(time.clock_gettime((~process.pid << 3) | 2) for process in _family(daemon))
+    return sum(cpu_clock(process.pid) for process in _family(daemon))
 
 
 def private_megabytes(daemon):

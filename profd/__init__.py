@@ -1,5 +1,6 @@
 """profd: the flight recorder for GPU hosts."""
 
+from profd.client import _native, watch
 from profd.client._native import (
     counter,
     end_range,
@@ -14,6 +15,8 @@ from profd.client._native import (
     step,
 )
 from profd.errors import Error
+
+watch.start(_native.task_hints())
 
 TYPE_CHECKING = False  # spares every traced program the import of typing
 if TYPE_CHECKING:
@@ -34,7 +37,7 @@ else:
         return __all__
 
 
-del TYPE_CHECKING
+del TYPE_CHECKING, _native, watch
 
 __all__ = [
     "Error",

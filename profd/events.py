@@ -9,6 +9,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from profd.stacks import Sample, Stack
+
 # Linux gives out no pid from here on, which leaves room for the host and its GPUs.
 HOST_PID = 5_000_000
 FIRST_GPU_PID = HOST_PID + 1
@@ -18,6 +20,7 @@ class Kind(IntEnum):
     RANGE = 0
     MARK = 1
     COUNTER = 2
+    SAMPLE = 3
 
 
 class Track(IntEnum):
@@ -42,11 +45,12 @@ class Loss(Enum):
     bad_call = (
         "a call made no sense, such as a pop with no push, or had a value that profd cannot use"
     )
-    clipped = "a name or args were past their limit, and were shortened"
+    clipped = "a name, args, a stack or source were past their limit, and were cut or left out"
     bad_frame = "a client sent a message that was wrong; its error reply says why"
     queue_full = "a client sent frames faster than they could be written"
     corrupt_ring = "a program overwrote its shared memory, and was cut off"
     ring_gone = "a program ended while the daemon was away, and its last events went with it"
+    samples_full = "stacks were sampled faster than they could be written; lower sample_rate"
     too_old = "events reached the daemon more than a week late"
     buffer_full = "older events made room for new ones; raise buffer_size"
     disk_full = "there was no room in output_dir; free some, or lower max_total_size"
@@ -62,6 +66,10 @@ class Process(msgspec.Struct, frozen=True, omit_defaults=True):
     rank: int | None = None
     started: int | None = None  # clock ticks after boot: tells it from a later one with its pid
     uuid: str | None = None  # a GPU's
+
+    @property
+    def title(self) -> str:
+        return self.name if self.rank is None else f"{self.name} rank {self.rank}"
 
     @property
     def is_program(self) -> bool:
@@ -81,9 +89,15 @@ class Details(NamedTuple):
     args: bytes = b""  # members of a JSON object, each after a comma
     flow_out: tuple[str, ...] = ()
     flow_in: tuple[str, ...] = ()
+    stack: Stack | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.args) + (16 * len(self.stack.frames) if self.stack else 0)
 
 
 NO_DETAILS = Details()
+WAITING, RUNNING = Label("waiting", "sample"), Label("running", "sample")
 DEFAULT_CATEGORIES = {Kind.RANGE: "range", Kind.MARK: "mark", Kind.COUNTER: "counter"}
 
 # From `start` on this is a ring's record, so a copy of the ring becomes rows in place.
@@ -92,7 +106,7 @@ ROW = np.dtype(
         ("details", "u4"),
         ("ending", "u4"),
         ("start", "i8"),
-        ("end", "i8"),  # for a counter, the bits of its double
+        ("end", "i8"),  # for a counter, the bits of its double; for a sample, its weight
         ("id", "i8"),
         ("label", "u4"),
         ("tid", "u4"),
@@ -117,6 +131,7 @@ class Batch:
     threads: dict[int, str] = field(default_factory=dict)
     cut: int = 0  # what its ranges did before this time belongs to an earlier file
     lost: dict[str, int] = field(default_factory=dict)  # what its marks report
+    call_sites: dict[int, Stack] = field(default_factory=dict)  # by label
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -133,8 +148,17 @@ class Batch:
         sizes: NDArray[np.int64] = np.array(texts, np.int64).take(self.rows["label"]) + LINE_BYTES
         sizes <<= self.rows["track"] != Track.THREAD  # it takes two lines
         if len(self.details) > 1:
-            sizes += np.array([len(x.args) for x in self.details]).take(self.rows["details"])
+            sizes += np.array([x.size for x in self.details]).take(self.rows["details"])
         return sizes
+
+    def samples(self) -> list[Sample]:
+        """Of a batch from batch_of_samples."""
+        rows = self.rows[["start", "end", "tid", "task", "label", "details"]].tolist()
+        return [
+            Sample(at, weight, tid, task, self.labels[label] is RUNNING, stack)
+            for at, weight, tid, task, label, details in rows
+            if (stack := self.details[details].stack)
+        ]
 
     def innermost_first(self) -> "Batch":
         """Ranges that end together go from the inside out; equal ones in the order they began."""
@@ -187,3 +211,15 @@ def batch_of(process: Process, events: list[Event]) -> Batch:
         for e in events
     ]
     return Batch(process, np.array(rows, ROW), list(labels), list(details))
+
+
+def batch_of_samples(process: Process, samples: list[Sample], threads: dict[int, str]) -> Batch:
+    rows = np.zeros(len(samples), ROW)
+    numbers: dict[Stack, int] = {}
+    if samples:
+        *columns, stacks = zip(*sorted(samples, key=lambda sample: sample.at), strict=True)
+        rows["start"], rows["end"], rows["tid"], rows["task"], rows["label"] = columns
+        rows["details"] = [numbers.setdefault(stack, len(numbers) + 1) for stack in stacks]
+        rows["kind"], rows["track"] = Kind.SAMPLE, Track.OWN
+    details = [NO_DETAILS, *(Details(stack=stack) for stack in numbers)]
+    return Batch(process, rows, [WAITING, RUNNING], details, threads)

@@ -93,6 +93,11 @@ class Status(Request, tag="status"):
     pass
 
 
+class Stacks(Request, tag="stacks"):
+    pid: int | None = None
+    job: Key | None = None
+
+
 class Configure(Request, tag="config"):
     settings: dict[str, Any] = {}
     pid: int | None = None
@@ -110,7 +115,7 @@ class OpenTrace(Request, tag="open_trace"):
 
 
 Inbound = (RangeStart | RangeStop | Mark | Counter | Step | ProcessInfo | Attach | Wake) | (
-    Start | Stop | Dump | Status | Configure | ListTraces | OpenTrace
+    Start | Stop | Dump | Status | Stacks | Configure | ListTraces | OpenTrace
 )
 
 

@@ -64,6 +64,7 @@ def test_values_that_json_cannot_hold(record):
         with profd.range("mapping", args=types.MappingProxyType({"a": 1})): pass
     """)
     args = trace.one("x")["args"]
+    del args["call_site"]
     assert len(trace.slices()) == 2
     assert isinstance(args.pop("id"), int) and args.pop("color")
     assert args == {

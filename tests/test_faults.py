@@ -208,10 +208,10 @@ def test_a_step_of_the_wall_clock_changes_no_duration_or_nesting(host, step):
     [
         ('struct.pack_into("Q", memory, 64, 2**40)', "is not within a lap of its tail"),
         (
-            'struct.pack_into("I", memory, 0xa14000 + 48 + 32, 10**6)',
+            'struct.pack_into("I", memory, 0x1a14000 + 48 + 32, 10**6)',
             "a label that was never published",
         ),
-        ('struct.pack_into("q", memory, 0xa14000 + 48 + 8, -1)', "times are not those"),
+        ('struct.pack_into("q", memory, 0x1a14000 + 48 + 8, -1)', "times are not those"),
     ],
 )
 def test_a_program_that_corrupts_its_ring_is_cut_off_alone(host, daemon, damage, reason):

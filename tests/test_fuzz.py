@@ -172,7 +172,7 @@ def ring_image():
             """
             for n in range(12):
                 with profd.op("conv", args={"n": "x" * 20 * n} if n % 2 else None, flow_out=n or None):
-                    profd.mark("m"); profd.counter("c", n); profd.step()
+                    profd.mark("m", traceback=True); profd.counter("c", n); profd.step()
             with profd.range("open", args={"a": 1}): wait()
         """,
             env={"PROFD_RING_SIZE": "64kB"},
@@ -191,6 +191,7 @@ def ring_image():
         (layout.THREADS_AT, 64),
         (layout.LABELS_AT, 512),
     ]
+    places += [(layout.DECLARATIONS_AT, 2048), (layout.FRAMES_AT, 512)]
     places += [(layout.SLOTS_AT + 512 * slot, 96) for slot in range(3)] + [
         (layout.RING_AT, 6000)
     ] * 4
@@ -207,7 +208,7 @@ WORDS = (
 @seeded
 @given(
     edits=st.lists(
-        st.tuples(st.integers(0, 11), st.integers(0, 6000), WORDS, st.sampled_from([1, 4, 8])),
+        st.tuples(st.integers(0, 13), st.integers(0, 6000), WORDS, st.sampled_from([1, 4, 8])),
         max_size=4,
     ),
     budget=st.sampled_from([1, 2000, 10**6]),
@@ -231,6 +232,7 @@ def test_rings(tmp_path, ring_image, edits, budget):
         except CorruptRing:
             assert edits
             return
+    client.program.declarations.sends_source = True
     client.open_ranges(), client.new_losses()
     trace = write(tmp_path / "ring.json", drain(client, budget))
     msgspec.json.encode(client.cursors()), client.commit()

@@ -76,15 +76,26 @@ def test_the_hardened_service_polls_gpus_serves_users_and_writes_where_it_is_tol
     assert list(systemd.path("/srv").glob("*/*/uid-0-in-*"))
 
 
-def test_the_sandbox_leaves_what_nvml_and_a_sampler_need(systemd):
-    probe = systemd.host.script("""
-        import ctypes, platform, struct
-        open("/dev/nvidiactl", "r+b").close()
-        perf_event_open, bpf = {"x86_64": (298, 321), "aarch64": (241, 280)}[platform.machine()]
-        call = ctypes.CDLL(None).syscall
-        assert call(perf_event_open, struct.pack("IIQ112x", 1, 128, 0), 1, -1, -1, 0) >= 0  # on pid 1
-        assert call(bpf, 0, struct.pack("IIII56x", 27, 0, 0, 4096), 72) >= 0  # a ring buffer
-    """)
+def test_the_service_samples_another_users_program_with_ebpf(service):
+    source = """
+        def asleep(): time.sleep(999)
+        def spin():
+            while True: pass
+        profd.mark("m"); threading.Thread(target=asleep).start(); print(flush=True); spin()
+    """
+    python(service, source, user="alice").reached()
+    assert until(lambda: service.status()["clients"][0]["sampler"])["backend"] == "ebpf"
+
+    def seen():
+        samples = Trace(service.export()).samples()
+        return {(s.python[-1].function, s.args["state"]) for s in samples if s.python}
+
+    until(lambda: seen() >= {("spin", "running"), ("asleep", "waiting")})
+    assert "spin (" in service.profctl("stacks", user="alice").stdout
+
+
+def test_the_sandbox_leaves_what_nvml_needs(systemd):
+    probe = systemd.host.script('open("/dev/nvidiactl", "r+b").close()')
     systemd.run("mknod", "-m", "666", "/dev/nvidiactl", "c", "1", "3")
     systemd.override(f"ExecStartPre={sys.executable} {probe}")
     systemd.profctl("install-service")

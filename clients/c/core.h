@@ -18,9 +18,15 @@ typedef struct {
 #define PROFD_TEXT(literal) ((profd_text){literal, sizeof(literal) - 1})
 #define PROFD_NO_TEXT PROFD_TEXT("")
 
+/* A chain of frames from profd_core_frame, or 0. It is of no use in a forked child. */
+typedef uint32_t profd_stack;
+
 typedef struct {
     profd_text name, domain, category;
     uint32_t color;
+    profd_stack stack;                    /* kept with the event */
+    profd_stack (*locate)(void *context); /* if set, asked for the call site of a new label */
+    void *context;
 } profd_label;
 #define PROFD_NO_COLOR UINT32_MAX
 
@@ -31,6 +37,12 @@ enum profd_detail {
     PROFD_DETAIL_FLOW_OUT,
     PROFD_DETAIL_FLOW_IN,
     PROFD_DETAIL_UNFINISHED, /* empty */
+    PROFD_DETAIL_STACK,
+};
+
+enum profd_declaration {
+    PROFD_DECLARE_INTERPRETER = 1, /* JSON: see profd/sources/stacks/interpreter.py */
+    PROFD_DECLARE_SOURCE,          /* a path, NUL, its text */
 };
 
 enum { PROFD_MAX_NAME = 1024, PROFD_MAX_GROUP = 128, PROFD_MAX_DETAILS = 16384 };
@@ -53,10 +65,18 @@ PROFD_EXPORT void profd_core_reconnect(void);
 PROFD_EXPORT void profd_core_pause(bool paused);
 PROFD_EXPORT void profd_core_count_loss(enum profd_loss cause);
 
+/* A fact that holds for this process and those that it forks. It does not connect by itself.
+ * Unlike the other calls, this one is for one thread at a time. */
+PROFD_EXPORT void profd_core_declare(enum profd_declaration kind, profd_text text);
+/* Adds a frame inside `caller`. Returns 0 if there is no room. */
+PROFD_EXPORT profd_stack profd_core_frame(profd_stack caller, profd_text function, profd_text file,
+                                          uint32_t line);
+
 PROFD_EXPORT void profd_core_name_thread(profd_text name);
 PROFD_EXPORT profd_lane *profd_core_thread_lane(void);
 PROFD_EXPORT profd_lane *profd_core_new_task_lane(void);
 PROFD_EXPORT void profd_core_free_task_lane(profd_lane *lane);
+PROFD_EXPORT uint32_t profd_core_task_of(const profd_lane *lane); /* 0 for a thread's */
 
 PROFD_EXPORT profd_handle profd_core_begin(profd_lane *lane, enum profd_placement placement,
                                            const profd_label *label, profd_text details);

@@ -1,4 +1,5 @@
-/* The variable part of an event: its args, flows, and a label that the table had no room for. */
+/* The variable part of an event: its args, flows and stack, and a label that the table had no room
+ * for. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -33,6 +34,11 @@ bool details_add_label(struct buffer *details, const union packed_label *packed,
 }
 
 const void *details_label(const struct buffer *details) { return details->data + ITEM_HEADER; }
+
+bool details_add_stack(struct buffer *details, profd_stack stack) {
+    uint32_t item[] = {PROFD_DETAIL_STACK << 24 | sizeof stack, stack};
+    return details_merge(details, (profd_text){(const char *)item, sizeof item});
+}
 
 static void remove_namesake(struct buffer *details, const char *arg) {
     for (size_t at = 0; at < details->size; at += item_size(details->data + at)) {

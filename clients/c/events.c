@@ -27,11 +27,12 @@ static uint32_t describe(struct session *session, const profd_label *label, prof
                          profd_text details, struct buffer *out) {
     union packed_label packed;
     size_t size = pack_label(session, label, op, &packed);
-    uint32_t offset = intern_label(session, &packed, size);
+    uint32_t offset = intern_label(session, label, &packed, size);
     if (offset == LABEL_INLINE && !details_add_label(out, &packed, size)) {
         count_loss(session, PROFD_CLIPPED);
-        offset = 0; /* out of memory: a wrong name is better than a broken ring */
+        offset = FIRST_ENTRY; /* out of memory: a wrong name is better than a broken ring */
     }
+    if (label->stack && !details_add_stack(out, label->stack)) count_loss(session, PROFD_CLIPPED);
     if (details.size && !details_merge(out, details)) count_loss(session, PROFD_CLIPPED);
     return offset;
 }
@@ -178,7 +179,8 @@ void profd_core_step(profd_lane *lane) {
         snprintf(arg.text, sizeof arg.text, "\"step\"%c%" PRIu64, 0, ADD(session->step_count, 1));
     arg.header = PROFD_DETAIL_ARG << 24 | (uint32_t)size;
     profd_text details = {(const char *)&arg, sizeof arg.header + (size_t)size};
-    profd_label label = {PROFD_TEXT("step"), PROFD_NO_TEXT, PROFD_TEXT("step"), PROFD_NO_COLOR};
+    profd_label label = {
+        .name = PROFD_TEXT("step"), .category = PROFD_TEXT("step"), .color = PROFD_NO_COLOR};
 
     restart_operator_counts(session, lane);
     profd_core_end(NULL, atomic_exchange(&session->step, 0));

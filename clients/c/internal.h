@@ -17,7 +17,8 @@
 enum {
     MAX_DEPTH = 500, /* Perfetto nests to 512 */
     MAX_LABEL = sizeof(struct label) + 2 * PROFD_MAX_NAME + 2 * PROFD_MAX_GROUP,
-    LABEL_BUCKETS = 1 << 16,
+    TABLE_BUCKETS = 1 << 16,
+    FIRST_ENTRY = sizeof(shared_word),
     SPARE_SLOTS = 8,
     SOCKET_PATH_SIZE = sizeof((struct sockaddr_un *)0)->sun_path,
 };
@@ -42,6 +43,14 @@ struct buffer {
     size_t size, capacity;
 };
 
+/* The private half of a table of labels or frames. */
+struct table {
+    char *entries;
+    shared_word *used;
+    uint32_t size, count;
+    _Atomic uint32_t buckets[TABLE_BUCKETS]; /* offsets */
+};
+
 /* The private half of a slot. */
 struct open_range {
     struct buffer details;
@@ -60,11 +69,11 @@ struct session {
     _Atomic uint64_t step_count;
 
     pthread_mutex_t lock; /* over the rare changes to what follows; never held in a system call */
-    uint32_t label_count, free_slot_count, next_thread_entry;
+    uint32_t free_slot_count, next_thread_entry;
     uint16_t free_slots[SLOT_COUNT];
     bool thread_entry_taken[THREAD_COUNT];
 
-    _Atomic uint32_t label_buckets[LABEL_BUCKETS]; /* offset + 1 */
+    struct table labels, frames;
     struct open_range open[SLOT_COUNT];
 };
 
@@ -141,6 +150,19 @@ int take_slot(struct thread *thread); /* -1 if all are in use */
 void release_slot(struct thread *thread, uint32_t slot);
 bool handles_push(struct handles *stack, profd_handle range, uint32_t limit);
 
+/* table.c */
+void table_init(struct table *table, char *entries, uint32_t size, shared_word *used);
+/* An entry is whole words, of which the first tells its size. Returns its offset, or 0 if the
+ * table is full. The word before each entry is the caller's. */
+uint32_t table_intern(struct session *session, struct table *table, const uint64_t *words,
+                      size_t size, bool *is_new);
+
+/* declarations.c */
+void share_declarations(struct session *session);
+
+/* ptracer.c */
+void let_daemon_read(int socket);
+
 /* labels.c */
 union packed_label {
     struct label label;
@@ -149,11 +171,13 @@ union packed_label {
 profd_text clip_text(profd_text text, size_t limit);
 size_t pack_label(struct session *session, const profd_label *label, profd_text op,
                   union packed_label *packed);
-uint32_t intern_label(struct session *session, const union packed_label *packed, size_t size);
+uint32_t intern_label(struct session *session, const profd_label *label,
+                      const union packed_label *packed, size_t size);
 profd_text label_name(const void *packed);
 
 /* details.c */
 bool details_add_label(struct buffer *details, const union packed_label *packed, size_t size);
+bool details_add_stack(struct buffer *details, profd_stack stack);
 bool details_merge(struct buffer *details, profd_text more);
 const void *details_label(const struct buffer *details);
 

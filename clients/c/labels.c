@@ -1,10 +1,9 @@
-/* The table of labels. Lookups take no lock, and an entry never changes once it is published. */
+/* What events are called, and where in the program they come from. */
 #include <string.h>
 
-#include "hash.h"
 #include "internal.h"
 
-enum { MAX_LABELS = LABEL_BUCKETS / 2 };
+enum { MAX_FUNCTION = 256, MAX_FILE = 512 };
 
 profd_text clip_text(profd_text text, size_t limit) {
     if (text.size <= limit) return text;
@@ -20,7 +19,12 @@ static uint16_t pack_text(char **out, profd_text text, size_t limit, bool *clipp
     return (uint16_t)text.size;
 }
 
-/* Returns the size, which is padded with zeros to whole words. */
+/* Returns the size, after padding it with zeros to whole words. */
+static size_t pad(const void *start, char *end) {
+    memset(end, 0, 8);
+    return (size_t)(end - (const char *)start + 7) & ~(size_t)7;
+}
+
 size_t pack_label(struct session *session, const profd_label *label, profd_text op,
                   union packed_label *packed) {
     char *out = (char *)packed + sizeof(struct label);
@@ -30,9 +34,8 @@ size_t pack_label(struct session *session, const profd_label *label, profd_text 
     packed->label.category_size = pack_text(&out, label->category, PROFD_MAX_GROUP, &clipped);
     packed->label.op_size = pack_text(&out, op, PROFD_MAX_NAME, &clipped);
     packed->label.name_size = pack_text(&out, label->name, PROFD_MAX_NAME, &clipped);
-    memset(out, 0, 8);
     if (clipped) count_loss(session, PROFD_CLIPPED);
-    return (size_t)(out - (char *)packed + 7) & ~(size_t)7;
+    return pad(packed, out);
 }
 
 profd_text label_name(const void *packed) {
@@ -42,44 +45,31 @@ profd_text label_name(const void *packed) {
     return (profd_text){(const char *)packed + before, label.name_size};
 }
 
-/* Compares word by word, so it stops at a different size before it reaches another entry. */
-static bool is_same(const char *entry, const union packed_label *packed, size_t size) {
-    for (size_t i = 0; i < size / 8; i++)
-        if (memcmp(entry + 8 * i, &packed->words[i], 8)) return false;
-    return true;
-}
-
-/* Returns the label's offset + 1. If it is absent, returns 0 with `bucket` at its place. */
-static uint32_t find(struct session *session, const union packed_label *packed, size_t size,
-                     uint32_t *bucket) {
-    for (;; *bucket = (*bucket + 1) % LABEL_BUCKETS) {
-        uint32_t entry = LOAD(session->label_buckets[*bucket], acquire);
-        if (!entry || is_same(session->shared->labels + entry - 1, packed, size)) return entry;
+uint32_t intern_label(struct session *session, const profd_label *label,
+                      const union packed_label *packed, size_t size) {
+    bool is_new = false;
+    uint32_t offset = table_intern(session, &session->labels, packed->words, size, &is_new);
+    if (is_new && label->locate) {
+        shared_word *call_site = (shared_word *)(session->labels.entries + offset) - 1;
+        STORE(*call_site, label->locate(label->context), release);
     }
+    return offset ? offset : LABEL_INLINE;
 }
 
-static uint32_t insert(struct session *session, const union packed_label *packed, size_t size,
-                       uint32_t bucket) {
-    struct shared *shared = session->shared;
-    pthread_mutex_lock(&session->lock);
-    uint32_t entry = find(session, packed, size, &bucket);
-    uint64_t offset = shared->header.labels_used;
-    if (!entry && session->label_count < MAX_LABELS && offset + size <= LABEL_BYTES) {
-        memcpy(shared->labels + offset, packed, size);
-        STORE(shared->header.labels_used, offset + size, release);
-        session->label_count++;
-        entry = (uint32_t)offset + 1;
-        STORE(session->label_buckets[bucket], entry, release);
-    }
-    pthread_mutex_unlock(&session->lock);
-    return entry;
-}
-
-uint32_t intern_label(struct session *session, const union packed_label *packed, size_t size) {
-    uint64_t hash = 0;
-    for (size_t i = 0; i < size / 8; i++) hash = hash_more(hash, packed->words[i]);
-    uint32_t bucket = (uint32_t)(hash >> 32) % LABEL_BUCKETS;
-    uint32_t entry = find(session, packed, size, &bucket);
-    if (!entry) entry = insert(session, packed, size, bucket);
-    return entry ? entry - 1 : LABEL_INLINE;
+profd_stack profd_core_frame(profd_stack caller, profd_text function, profd_text file,
+                             uint32_t line) {
+    struct session *session = ensure_session();
+    if (!session) return 0;
+    union {
+        struct frame frame;
+        uint64_t words[(sizeof(struct frame) + MAX_FUNCTION + MAX_FILE) / 8 + 2];
+    } packed = {.frame = {.line = line, .caller = caller}};
+    char *out = (char *)&packed + sizeof(struct frame);
+    bool clipped = false, is_new = false;
+    packed.frame.function_size = pack_text(&out, function, MAX_FUNCTION, &clipped);
+    packed.frame.file_size = pack_text(&out, file, MAX_FILE, &clipped);
+    profd_stack stack =
+        table_intern(session, &session->frames, packed.words, pad(&packed, out), &is_new);
+    if (!stack || (clipped && is_new)) count_loss(session, PROFD_CLIPPED);
+    return stack;
 }

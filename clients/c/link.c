@@ -77,8 +77,9 @@ static bool attach(struct session *session, const char *path) {
     if (!*path || !descriptor_adopt(&link->socket,
                                     socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)))
         return false;
-    if (connect(link->socket.number, (struct sockaddr *)&address, sizeof address) ||
-        !send_frame(link->socket.number, ATTACH_FRAME, &session->memory.number)) {
+    bool connected = !connect(link->socket.number, (struct sockaddr *)&address, sizeof address);
+    if (connected) let_daemon_read(link->socket.number);
+    if (!connected || !send_frame(link->socket.number, ATTACH_FRAME, &session->memory.number)) {
         descriptor_close(&link->socket);
         return false;
     }

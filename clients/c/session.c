@@ -58,6 +58,8 @@ static void fill_header(struct session *session) {
     header->pid = (uint64_t)getpid();
     header->pid_namespace = stat("/proc/self/ns/pid", &namespace) ? 0 : namespace.st_ino;
     header->descriptor = (uint64_t)session->memory.number;
+    header->address = (uintptr_t)header;
+    header->paused = paused;
     header->switches = SWITCH_RECORDING;
 }
 
@@ -74,15 +76,16 @@ static struct session *create_session(void) {
     session->first_id = LOAD(next_id_block, relaxed);
     pthread_mutex_init(&session->lock, NULL);
     fill_header(session);
-    describe_process(session->shared);
+    struct shared *shared = session->shared;
+    table_init(&session->labels, shared->labels, LABEL_BYTES, &shared->header.labels_used);
+    table_init(&session->frames, shared->frames, FRAME_BYTES, &shared->header.frames_used);
+    describe_process(shared);
     link_init(&session->link);
     restart_root_counts();
     return session;
 }
 
-struct session *existing_session(void) {
-    return LOAD(root->session, acquire);
-}
+struct session *existing_session(void) { return LOAD(root->session, acquire); }
 
 struct session *ensure_session(void) {
     struct session *session = existing_session();
@@ -93,6 +96,7 @@ struct session *ensure_session(void) {
         int saved_errno = errno;
         inheritable = root->session = create_session();
         root->state = root->session ? RUNNING : UNAVAILABLE;
+        if (root->session) share_declarations(root->session);
         errno = saved_errno;
     }
     while (root->state == STARTING) sched_yield();
@@ -110,7 +114,11 @@ void profd_core_reconnect(void) {
     if (existing_session()) profd_core_connect();
 }
 
-void profd_core_pause(bool pause) { STORE(paused, pause, relaxed); }
+void profd_core_pause(bool pause) {
+    STORE(paused, pause, relaxed);
+    struct session *session = existing_session();
+    if (session) STORE(session->shared->header.paused, pause, relaxed);
+}
 
 void profd_core_count_loss(enum profd_loss cause) {
     struct session *session = ensure_session();

@@ -149,6 +149,8 @@ profd_lane *profd_core_new_task_lane(void) {
     return lane;
 }
 
+uint32_t profd_core_task_of(const profd_lane *lane) { return lane->task; }
+
 void profd_core_free_task_lane(profd_lane *lane) {
     abandon_pushed(lane);
     clear_lane(lane);

@@ -1,17 +1,21 @@
 """A selection of traces as one Chrome trace, which profd can read in its turn."""
 
-import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from profd.errors import Error
+from profd.analysis.saving import draft_of
+from profd.stacks import Sample
 from profd.trace.arrows import Arrows, Place
 from profd.trace.catalog import Catalog
+from profd.trace.code_table import CodeTable
 from profd.trace.encoder import process_lines
+from profd.trace.flame_chart import FlameChart
 from profd.trace.format import Header, Presence, Summary
 from profd.trace.reader import Reader, open_reader
+from profd.trace.tracebacks import call_site_line
 from profd.trace.writer import TraceWriter
 
 _LINES_PER_CHUNK = 20_000
@@ -33,7 +37,7 @@ WITH texts AS (
             args, '^\{"id":\d+', concat('\0',
                 CASE WHEN earlier > 0 THEN ',"earlier":' || us(earlier) END,
                 CASE WHEN continues THEN ',"continues":true' END)) END AS full_args
-    FROM events
+    FROM events WHERE ph != 'P' AND NOT (ph = 'M' AND name = 'profd_call_site')
 )
 SELECT concat('"ph":"', ph, '"', common, id2, ',"ts":' || us(start - $base),
         CASE WHEN ph IN ('X', 'b') THEN ',"dur":' || us(stop - start) END,
@@ -45,6 +49,15 @@ SELECT concat('"ph":"', ph, '"', common, id2, ',"ts":' || us(start - $base),
             coalesce(substr(member('cat', cat), 2) || id2 || ',', ''),
             json_extract(args, '$.flow_out'), json_extract(args, '$.flow_in')) END
 FROM texts ORDER BY stop NULLS FIRST, start DESC, id
+"""
+
+_SAMPLES = """
+SELECT pid, start - $base, (args->>'weight')::BIGINT * 1000, tid,
+    coalesce((args->>'track')::BIGINT // 2, 0), (args->>'state') = 'running', args->>'stack_id'
+FROM events WHERE ph = 'P' ORDER BY start
+"""
+_CALL_SITES = """
+SELECT pid, args->>'name', args->>'stack_id' FROM events WHERE ph = 'M' AND name = 'profd_call_site'
 """
 
 _PRESENCE = """
@@ -61,31 +74,31 @@ _Keys = list[str] | None
 _decode_flow = msgspec.json.Decoder(tuple[int, int, int, int, str, _Keys, _Keys]).decode
 
 
-def export(catalog: Catalog, output: Path, on_file: Callable[[], None] = lambda: None) -> Summary:
-    """The file appears only once it is whole. Its name says whether to compress it."""
+def export(catalog: Catalog, output: Path, with_source: bool, on_file: Callable[[], None]) -> None:
+    """The output's name says whether to compress it."""
     base = catalog.since - _HEAD_START
     hosts = ",".join(sorted({process.host for process in catalog.processes.values()})[:8])
-    temporary = output.with_name(f".{output.name}.{secrets.token_hex(4)}")
-    try:
-        writer = TraceWriter(temporary, Header.new(base, hosts), output.suffix == ".gz", 0o666)
+    with draft_of(output) as draft:
+        writer = TraceWriter(draft, Header.new(base, hosts), output.suffix == ".gz", 0o666)
         try:
             with open_reader(catalog) as reader:
-                _Exporter(catalog, reader, writer).run(on_file)
+                _Exporter(catalog, reader, writer, with_source).run(on_file)
             writer.finish(output)
         except BaseException:
-            writer.discard()
+            writer.close()
             raise
-    except OSError as error:
-        raise Error(f"cannot write {output}: {error.strerror}") from None
-    return writer.summary
 
 
 class _Exporter:
-    def __init__(self, catalog: Catalog, reader: Reader, writer: TraceWriter) -> None:
+    def __init__(
+        self, catalog: Catalog, reader: Reader, writer: TraceWriter, with_source: bool
+    ) -> None:
         self._processes = catalog.processes
         self._reader, self._writer = reader, writer
         self._base = {"base": writer.header.base}
         self._arrows = Arrows()
+        self._chart, self._code = FlameChart(with_source), CodeTable(with_source)
+        self._located: set[tuple[int, str]] = set()
 
     def run(self, on_file: Callable[[], None]) -> None:
         database = self._reader.database
@@ -93,14 +106,38 @@ class _Exporter:
         names = [process_lines(process) for process in self._processes.values()]
         self._writer.append(names, Summary(processes=self._processes))
         for _ in self._reader.parts():
-            summary = self._summarize()
-            database.execute(_LINES, self._base)
-            while rows := database.fetchmany(_LINES_PER_CHUNK):
+            self._writer.append(self._code_lines(), self._summarize())
+            for rows in self._chunks(_LINES):
                 lines = [self._bind(flow) + line if flow else "{" + line for line, flow in rows]
-                self._writer.append(["".join(lines).encode()], summary)
-                summary = Summary()
+                self._writer.append(["".join(lines).encode()], Summary())
+            for rows in self._chunks(_SAMPLES):
+                self._writer.append([self._sample(*row) for row in rows], Summary())
             on_file()
-        self._writer.append(list(self._arrows.remaining()), Summary())
+        self._writer.append([*self._arrows.remaining(), self._chart.finish()], Summary())
+
+    def _chunks(self, query: str) -> Iterator[list[tuple[Any, ...]]]:
+        result = self._reader.database.execute(query, self._base)
+        while rows := result.fetchmany(_LINES_PER_CHUNK):
+            yield rows
+
+    def _code_lines(self) -> list[bytes]:
+        for stack in self._reader.stacks_in("events").values():
+            self._code.add(stack)
+        lines = [self._code.line()]
+        self._code.commit()
+        for pid, name, stack_id in self._reader.database.execute(_CALL_SITES).fetchall():
+            if (pid, name) not in self._located:
+                self._located.add((pid, name))
+                lines.append(call_site_line(pid, name, stack_id))
+        return lines
+
+    def _sample(
+        self, pid: int, at: int, weight: int, tid: int, task: int, running: bool, stack_id: str
+    ) -> bytes:
+        stack = self._reader.stacks.get(stack_id)
+        return (
+            self._chart.add(pid, Sample(at, weight, tid, task, running, stack), 0) if stack else b""
+        )
 
     def _summarize(self) -> Summary:
         database, summary = self._reader.database, Summary()

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from profd import config, control, protocol
+from profd.cli.status import describe_sampler, sampler_exceptions
 from profd.errors import Error, NoDaemonError
 from profd.sources.gpu.report import Report
 from profd.text import count, printable
@@ -138,11 +139,17 @@ def _driver(status: Status | None) -> Finding:
     return Finding("FAIL", problem, fix)
 
 
-def _sampler(status: Status | None) -> Finding:
+def _sampler(status: Status | None) -> Iterator[Finding]:
     if not status:
-        return Finding("note", "unknown without a daemon")
-    backend, reason = status["sampler"]["backend"], status["sampler"]["reason"]
-    return Finding("note" if reason else "ok", f"{backend}: {reason}" if reason else backend)
+        yield Finding("note", "unknown without a daemon")
+        return
+    sampler = status["sampler"]
+    text, reason = describe_sampler(sampler | {"reason": None}), sampler["reason"] or ""
+    if sampler["backend"] == "off" and reason.startswith("eBPF needs"):
+        yield Finding("FAIL", text, f"{reason}; or `profctl config sampler=auto`")
+    else:
+        yield Finding("note" if reason else "ok", text, reason)
+    yield from (Finding("note", text) for text in sampler_exceptions(status))
 
 
 def _findings() -> Iterator[tuple[str, Finding]]:
@@ -155,7 +162,7 @@ def _findings() -> Iterator[tuple[str, Finding]]:
     yield "permissions", _permissions(status)
     yield "disk", _disk(status, settings)
     yield "driver", _driver(status)
-    yield "sampler", _sampler(status)
+    yield from (("sampler", finding) for finding in _sampler(status))
     for cause, number in status["lost"].items() if status else ():
         assert status
         yield "losses", Finding("note", f"{number:,} to {cause}", status["loss_advice"][cause])

@@ -3,6 +3,7 @@
 examples:
   profctl export --last 10m -o recent.json.gz
   profctl export job:4711 --rank 0 -o rank0.json
+  profctl export job:4711 --format speedscope -o flame.json
 """
 
 import argparse
@@ -24,7 +25,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="compressed if it ends in .gz",
     )
-    parser.add_argument("--format", choices=["chrome"], default="chrome")
+    parser.add_argument(
+        "--format",
+        choices=["chrome", "speedscope", "folded"],
+        default="chrome",
+        help="chrome, the default, is the timeline; the others are flame graphs of the samples",
+    )
+    parser.add_argument("--source", action="store_true", help="keep the program's source in it")
 
 
 def check_output(path: Path) -> None:
@@ -35,16 +42,25 @@ def check_output(path: Path) -> None:
         raise Error(f"cannot write {path}: there is no folder {path.parent}")
 
 
-def write(catalog: Catalog, path: Path) -> None:
-    from profd.analysis.export import export
+def write(catalog: Catalog, path: Path, format: str = "chrome", with_source: bool = False) -> None:
+    from profd.analysis import export, flame_graph, saving
 
     if not catalog.files:
         raise Error(catalog.explain_emptiness())
-    export(catalog, path, Progress(len(catalog.files), "file").advance)
+    on_file = Progress(len(catalog.files), "file").advance
+    if format == "chrome":
+        export.export(catalog, path, with_source, on_file)
+    else:
+        encode = flame_graph.folded if format == "folded" else flame_graph.speedscope
+        saving.save(encode(flame_graph.add_up(catalog, on_file)), path)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.source and arguments.format != "chrome":
+        raise UsageError(
+            f"the {arguments.format} format has no place for source; leave out --source"
+        )
     check_output(arguments.output)
     with traces.open_catalog(arguments, ignore=arguments.output) as catalog:
-        write(catalog, arguments.output)
+        write(catalog, arguments.output, arguments.format, arguments.source)
     print(arguments.output)

@@ -13,6 +13,7 @@ from profd.errors import Error
 COMMANDS = {
     "run": "Record a command and its children",
     "status": "Show the daemon, its clients and their open ranges, GPUs and losses",
+    "stacks": "Show where every thread of every client is now",
     "start": "Start recording, or record for a set time",
     "stop": "Stop recording, and finish the current files",
     "dump": "Finish the current files, and print their paths",

@@ -6,6 +6,7 @@ example:
 
 import argparse
 import json
+from collections import defaultdict
 from typing import Any
 
 from profd import control, protocol
@@ -44,6 +45,29 @@ def _gpu_row(gpu: dict[str, Any]) -> list[object]:
     return [gpu["index"], gpu["name"], *readings, others or None]
 
 
+def describe_sampler(sampler: dict[str, Any]) -> str:
+    text = sampler["backend"]
+    if text != "off" and "rate" in sampler:
+        text += f" at {sampler['rate']:g} Hz"
+    if torn := sampler.get("torn"):
+        text += f", {count(torn, 'stack')} torn"
+    return f"{text}: {sampler['reason']}" if sampler["reason"] else text
+
+
+def sampler_exceptions(status: dict[str, Any]) -> list[str]:
+    """The clients for which sampling is not all that it could be, those alike on one line."""
+    alike: defaultdict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
+    for client in status["clients"]:
+        if (sampler := client.get("sampler")) and (sampler["reason"] or sampler["torn"]):
+            alike[sampler["backend"], sampler["reason"]].append(client)
+    texts = []
+    for first, *others in alike.values():
+        torn = sum(client["sampler"]["torn"] for client in (first, *others))
+        who = f"pid {first['pid']}" + f" and {len(others):,} more" * bool(others)
+        texts.append(f"{who}: {describe_sampler(first['sampler'] | {'torn': torn})}")
+    return texts
+
+
 def _facts(status: dict[str, Any]) -> list[tuple[str, str]]:
     traces, sampler = status["traces"], status["sampler"]
     kept = "none finished yet"
@@ -61,7 +85,8 @@ def _facts(status: dict[str, Any]) -> list[tuple[str, str]]:
         ("Daemon", f"profd {status['version']}, pid {status['pid']}, at {status['socket']}"),
         ("Traces", f"{traces['folder']}: {kept}"),
         ("GPUs", status["gpu_problem"] or str(len(status["gpus"]))),
-        ("Sampler", sampler["backend"] + (f": {sampler['reason']}" if sampler["reason"] else "")),
+        ("Sampler", describe_sampler(sampler)),
+        *(("Sampler", text) for text in sampler_exceptions(status)),
         ("Clients", str(len(status["clients"]))),
         *(("Lost", loss) for loss in losses or ["nothing"]),
         *(

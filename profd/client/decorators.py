@@ -33,7 +33,8 @@ def decorate(template: Range, function: Any) -> Any:
     name = str(getattr(function, "__qualname__", type(function).__name__))
     # A suspended generator's range would otherwise enclose whatever its consumer does.
     own_track = wrap in (_wrap_generator, _wrap_async_generator)
-    named = template._copy(name.rpartition("<locals>.")[2], own_track)
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    named = template._copy(name.rpartition("<locals>.")[2], own_track, code)
     return functools.wraps(function)(wrap(named._copy, function))
 
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from profd import config, identity
 from profd.daemon.peers import Owner, Peer
+from profd.daemon.sampling import SampledProgram
 from profd.events import Batch, Ending, Kind, Loss, Process
 from profd.sources.gauges import Gauges
 from profd.sources.host import ProcessMeter
@@ -43,6 +44,7 @@ class Client(ABC):
         self.complaints: list[str] = []  # about its PROFD_ variables
         self.overrides: dict[str, Any] = {}
         self.lost: Counter[Loss] = Counter()
+        self.program = SampledProgram(peer, owner, self.gauges, self.lost)
         self.ended_at: int | None = None
         self.is_done = False  # it has ended, and all that it did has been read
         self.speaks_for_process = True  # False for a second client in one process
@@ -95,7 +97,7 @@ class Client(ABC):
             self._remember_counters(batches[0])
         if self._end_at_mark and not self.has_backlog and not self.is_done:
             at = max(self._end_at_mark, self._latest + 1, self.cut + 1)
-            still_open = self.open_ranges()
+            still_open = self.open_ranges(with_stacks=True)
             batches.append(
                 still_open.ended(int(still_open.rows["start"].max(initial=at)), Ending.UNFINISHED)
             )
@@ -115,7 +117,7 @@ class Client(ABC):
         if self.is_done or at <= self.cut:
             return []
         # In this order, a range that ends meanwhile is seen twice and not missed.
-        still_open = self.open_ranges()
+        still_open = self.open_ranges(with_stacks=True)
         unread = self._unread_spanning(at)
         still_open = still_open[~np.isin(still_open.rows["id"], unread.rows["id"])]
         pieces = [
@@ -138,8 +140,8 @@ class Client(ABC):
     def has_backlog(self) -> bool: ...
 
     @abstractmethod
-    def open_ranges(self) -> Batch:
-        """Safe on any thread."""
+    def open_ranges(self, with_stacks: bool = False) -> Batch:
+        """Safe on any thread, without stacks."""
 
     @abstractmethod
     def new_losses(self) -> dict[Loss, int]: ...

@@ -13,6 +13,14 @@ _MAX_NESTING = 16
 _RESERVED = frozenset(
     ["id", "op", "color", "domain", "category", "earlier", "continues", "unfinished"]
 ) | {"flow_out", "flow_in"}
+STACK_ARGS = frozenset(["stack_id", "traceback"])  # reserved only in an event that has a stack
+
+
+def rename(args: dict[str, Any], reserved: frozenset[str]) -> dict[str, Any]:
+    """An arg with a name that profd uses gets an underscore: id becomes id_."""
+    if reserved.isdisjoint(args):
+        return args
+    return {f"{key}_" if key in reserved else key: value for key, value in args.items()}
 
 
 def _is_too_deep(value: object, room: int) -> bool:
@@ -23,11 +31,10 @@ def _is_too_deep(value: object, room: int) -> bool:
 
 
 def make_details(args: dict[str, Any], flow_out: Sequence[str], flow_in: Sequence[str]) -> Details:
-    """Raises ValueError. An arg with a name that profd uses gets an underscore: id becomes id_."""
+    """Raises ValueError."""
     if not (args or flow_out or flow_in):
         return NO_DETAILS
-    if not _RESERVED.isdisjoint(args):
-        args = {f"{key}_" if key in _RESERVED else key: value for key, value in args.items()}
+    args = rename(args, _RESERVED)
     try:
         members = json_members(args)
     except (TypeError, OverflowError, RecursionError) as error:

@@ -101,7 +101,7 @@ class FrameClient(Client):
         self._remove(count)
         return batch[:count].innermost_first()
 
-    def open_ranges(self) -> Batch:
+    def open_ranges(self, with_stacks: bool = False) -> Batch:
         batch = self._batch([opened.event for opened in self._pairing.open.copy().values()])
         brief = [each if len(each.args) <= _PIECE_ARGS else NO_DETAILS for each in batch.details]
         return replace(batch, details=brief)

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import ctypes
 import logging
 import os
 import resource
@@ -15,6 +14,7 @@ from pathlib import Path
 import anyio
 
 from profd import config
+from profd.daemon import heap
 from profd.daemon.peers import Access
 from profd.daemon.server import listening, turn_away_waiting
 from profd.daemon.service import Service
@@ -23,8 +23,6 @@ from profd.daemon.systemd import LogFormat, Manager
 from profd.errors import Error, UsageError
 
 log = logging.getLogger(__name__)
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -96,15 +94,6 @@ def _allow_all_descriptors() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))
 
 
-def _keep_freed_memory() -> None:
-    """Else glibc hands back each chunk's buffers, and page faults take a third of our CPU."""
-    with contextlib.suppress(AttributeError):
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 8 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 32 << 20)
-        mallopt(_M_ARENA_MAX, 1)
-
-
 async def _run(
     settings: Settings, manager: Manager, listener: socket.socket, private: bool
 ) -> None:
@@ -155,7 +144,7 @@ def main() -> None:
     sys.setswitchinterval(0.0005)  # the recorder's thread waits this long after each NumPy call
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the service is there to reload
     _allow_all_descriptors()
-    _keep_freed_memory()
+    heap.keep_freed_memory()
     try:
         _serve(_sources(arguments, unknown), arguments.private)
     except Error as error:
@@ -163,6 +152,8 @@ def main() -> None:
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)
+    logging.shutdown()
+    os._exit(0)  # Python would wait for any thread that is stuck in a client's memory
 
 
 if __name__ == "__main__":

@@ -13,7 +13,6 @@ from profd.config import Config
 from profd.daemon.peers import Owner
 from profd.daemon.storage import Storage
 from profd.events import Batch, Ending, Loss, Process
-from profd.trace.arrows import Arrows
 from profd.trace.encoder import Encoder
 from profd.trace.format import Cursor, Summary
 from profd.trace.writer import TraceWriter
@@ -21,7 +20,7 @@ from profd.trace.writer import TraceWriter
 log = logging.getLogger(__name__)
 
 OnLoss = Callable[[Process, Loss, int], None]
-_MOST_FLOW_ENDS = 50_000  # they stay in memory until the file is finished
+_MOST_HELD = 50_000  # flow ends, stacks and threads stay in memory until the file is finished
 _SMALLEST_ROOM = 1000
 _LOG_PERIOD = 60.0
 
@@ -55,7 +54,7 @@ class FileOutput:
     def is_full(self, config: Config) -> bool:
         return self._file is not None and (
             self.room(config) < max(_SMALLEST_ROOM, config.max_file_size // 100)
-            or self._file[1].arrows.ends > _MOST_FLOW_ENDS
+            or self._file[1].held > _MOST_HELD
         )
 
     def append(self, batches: list[Batch], cursors: dict[str, Cursor], config: Config) -> bool:
@@ -70,6 +69,7 @@ class FileOutput:
             for batch in filter(len, batches):
                 parts += encoder.encode(batch, summary)
             writer.append(parts, summary)
+            encoder.code.commit()
         except OSError as error:
             self._fail(error)
             is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -107,10 +107,9 @@ class FileOutput:
         if not self._file:
             return None
         writer, encoder = self._file
-        arrows, encoder.arrows = list(encoder.arrows.remaining()), Arrows()
         try:
-            if any(arrows):
-                writer.append(arrows, Summary())
+            if any(lines := encoder.last_lines()):
+                writer.append(lines, Summary())
         except OSError as error:
             self._fail(error)
         try:

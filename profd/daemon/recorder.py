@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from profd.config import Config
+from profd.daemon import heap, sampling
 from profd.daemon.client import Client
 from profd.daemon.histograms import Histograms
 from profd.daemon.losses import Losses
@@ -23,6 +24,7 @@ from profd.events import Batch, Loss, Process
 from profd.sources.gauges import Gauges
 from profd.sources.gpu.monitor import GpuMonitor
 from profd.sources.host import HostMeter
+from profd.sources.stacks.sampler import Sampler
 from profd.trace.folder import host_name
 
 _MEASURE_PERIOD, _SHORTEST_MEASURE = 0.95, 0.2
@@ -49,6 +51,7 @@ class Recorder:
         storage: Storage,
         own: Owner,
         gpus: GpuMonitor,
+        sampler: Sampler,
         clients: Callable[[], Collection[Client]],
         setting: Callable[[Client, str], bool],
         histograms: Histograms | None,
@@ -61,6 +64,7 @@ class Recorder:
         self.captures: list[Capture] = []
         self._wanted = config.autostart
         self._storage, self._own, self._gpus, self._histograms = storage, own, gpus, histograms
+        self._sampler = sampler
         self._host = HostMeter(host_name())
         self._clients, self._setting = clients, setting
         self._measured_at = self._scanned_at = -math.inf
@@ -72,10 +76,15 @@ class Recorder:
         if not self.recording:
             self._restart_streams()
         else:
+            cutoff = time.monotonic() - self.config.dump_period
+            due = [
+                s for s in self.streams.values() if s.period_began <= cutoff and self._rotates(s)
+            ]
+            if any(stream.clients for stream in due):
+                self._sampler.catch_up()
             self._advance(marked=[])
-            for stream in self.streams.values():
-                is_due = time.monotonic() >= stream.period_began + self.config.dump_period
-                if is_due and self._rotates(stream):
+            for stream in due:
+                if stream.period_began <= cutoff:  # its size may have rotated it since
                     stream.rotate(self.config)
         self._tidy()
         return any(stream.has_backlog for stream in self.streams.values())
@@ -144,6 +153,8 @@ class Recorder:
         if self.recording and config.continuous_dump != self.config.continuous_dump:
             self._flush(Capture(None), None)
         self.config = config
+        self._sampler.configure(config.sampler, config.sample_rate)
+        self._gather()
         self._tidy(rescan=True)
 
     def close(self) -> None:
@@ -162,6 +173,7 @@ class Recorder:
         self.recording = recording
         for client in self._clients():
             client.set_recording(recording)
+        self._gather()
 
     def _stream(self, owner: Owner) -> Stream:
         if owner not in self.streams:
@@ -175,12 +187,17 @@ class Recorder:
         for client in self._clients():
             if not client.is_done:
                 by_owner[client.owner].append(client)
+            if declarations := client.program.declarations:
+                declarations.sends_source = self._setting(client, "send_source")
+        sampled = sampling.one_for_each_process(self._clients()) if self.recording else []
+        self._sampler.follow([client.program for client in sampled])
         for owner in by_owner.keys() | self.streams.keys():
             self._stream(owner).clients = by_owner[owner]
 
     def _restart_streams(self) -> None:
         for gauges in self._shared_gauges(self._own):
             gauges.changes()
+        self._sampler.take()
         for stream in self.streams.values():
             stream.restart()
 
@@ -200,8 +217,18 @@ class Recorder:
             if (is_due or client.meter.is_new) and client.is_measured:
                 client.meter.measure(self._setting(client, "profile_memory"))
 
+    def _take_samples(self) -> None:
+        sampling.tell_of_slowing(self._sampler)
+        for program, batch, lost in sampling.take_samples(self._sampler):
+            stream = self._stream(program.owner)
+            stream.add_samples(batch)
+            if lost:
+                program.lost[Loss.samples_full] += lost
+                stream.losses.add(batch.process, Loss.samples_full, lost)
+
     def _advance(self, marked: list[Stream]) -> None:
         self._measure(_SHORTEST_MEASURE if marked else _MEASURE_PERIOD)
+        self._take_samples()
         gpus = list(self._gpus.gpus.values())
         host = self._host.gauges.changes()
         public = [batch for gpu in gpus for batch in gpu.gauges.changes()]
@@ -221,6 +248,8 @@ class Recorder:
     def _flush(self, capture: Capture, always: Owner | None) -> None:
         """Other owners are served all the while, so that one's backlog fills no one's ring."""
         self._gather()
+        self._sampler.catch_up()
+        self._take_samples()
         if always:
             self._stream(always)
         streams = [stream for stream in self.streams.values() if capture.covers(stream.owner)]
@@ -255,6 +284,7 @@ class Recorder:
         if rescan := rescan or time.monotonic() - self._scanned_at >= period:
             self._scanned_at = time.monotonic()
             self._storage.rescan()
+            heap.release_freed_memory()
         if rescan or finished:
             self._storage.delete_expired(self.config, set(self._newest))
 

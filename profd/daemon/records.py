@@ -3,15 +3,16 @@
 import time
 from collections.abc import Callable
 from functools import lru_cache
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from profd.daemon import layout
-from profd.daemon.details import make_details
+from profd.daemon.details import STACK_ARGS, make_details, rename
 from profd.daemon.layout import Detail
-from profd.daemon.ring import Copied, CorruptRing
+from profd.daemon.ring import Copied, CorruptRing, Ring
 from profd.events import (
     DEFAULT_CATEGORIES,
     NO_DETAILS,
@@ -25,10 +26,18 @@ from profd.events import (
     Rows,
     Track,
 )
+from profd.stacks import Stack
 
 _CLOCK_SLACK = 10**9
 _CACHED_DETAILS_SIZE = 256
 _decode_args = msgspec.json.Decoder(dict).decode
+
+
+class _Parsed(NamedTuple):
+    details: Details = NO_DETAILS
+    inline_label: bytes | None = None
+    unfinished: bool = False
+    stack: int = 0
 
 
 def _label(packed: bytes, kind: int) -> Label:
@@ -50,13 +59,13 @@ def _label(packed: bytes, kind: int) -> Label:
 _table_label = lru_cache(maxsize=4096)(_label)
 
 
-def _parse_details(text: bytes) -> tuple[bytes | None, Details, bool]:
-    """An inline label, the rest, and whether it is unfinished. A slot may hold only their start."""
-    label, args, at, unfinished = None, [], 0, False
+def _parse_details(text: bytes) -> _Parsed:
+    """A slot may hold only their start."""
+    label, args, at, unfinished, stack = None, [], 0, False, 0
     flows: dict[int, list[str]] = {Detail.FLOW_OUT: [], Detail.FLOW_IN: []}
-    while header := int.from_bytes(text[at : at + 4], "little"):
-        tag, start = header >> 24, at + 4
-        at = start + (header & 0xFFFFFF)
+    while any(header := layout.split_item(text[at : at + 4])):
+        (tag, size), start = header, at + 4
+        at = start + size
         if tag == Detail.LABEL:
             label = text[start : min(at, start + layout.LARGEST_LABEL)]
         elif at > len(text):
@@ -65,10 +74,15 @@ def _parse_details(text: bytes) -> tuple[bytes | None, Details, bool]:
             args.append(text[start:at])
         elif tag == Detail.UNFINISHED:
             unfinished = True
+        elif tag == Detail.STACK:
+            stack = int.from_bytes(text[start : start + 4], "little")
         elif tag in flows:
             flows[tag].append(text[start:at].decode(errors="replace"))
     values = _decode_args(b"{%b}" % b",".join(args).replace(b"\0", b":")) if args else {}
-    return label, make_details(values, flows[Detail.FLOW_OUT], flows[Detail.FLOW_IN]), unfinished
+    if stack:
+        values = rename(values, STACK_ARGS)
+    details = make_details(values, flows[Detail.FLOW_OUT], flows[Detail.FLOW_IN])
+    return _Parsed(details, label, unfinished, stack)
 
 
 _parse_repeated_details = lru_cache(maxsize=2048)(_parse_details)
@@ -78,7 +92,7 @@ def _check(rows: Rows, still_open: bool) -> None:
     kind, track, start = rows["kind"], rows["track"], rows["start"]
     is_range = kind == Kind.RANGE
     end = start if still_open else np.where(is_range, rows["end"], start)
-    if kind.max() > max(Kind) or track.max() > max(Track) or (track[is_range] > Track.OWN).any():
+    if kind.max() > Kind.COUNTER or track.max() > max(Track) or (track[is_range] > Track.OWN).any():
         raise CorruptRing("an event is of no known kind")
     if start.min() < 0 or (end < start).any() or end.max() > time.monotonic_ns() + _CLOCK_SLACK:
         raise CorruptRing("an event's times are not those of this host's monotonic clock")
@@ -103,7 +117,11 @@ def _renumber(keys: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.in
 
 
 def decode(
-    copied: Copied, process: Process, label_at: Callable[[int], bytes], still_open: bool = False
+    copied: Copied,
+    process: Process,
+    ring: Ring,
+    stack_at: Callable[[int], Stack | None] | None,
+    still_open: bool = False,
 ) -> Batch:
     """Overwrites `copied`. Raises CorruptRing."""
     copied.records[:, 0] = 0
@@ -116,19 +134,32 @@ def decode(
     keys = rows["label"].astype(np.int64) << 2 | rows["kind"]  # a label's default category varies
     distinct, rows["label"] = _renumber(keys)
     labels = [
-        _table_label(b"" if key >> 2 == layout.LABEL_INLINE else label_at(key >> 2), key & 3)
+        _table_label(b"" if key >> 2 == layout.LABEL_INLINE else ring.label(key >> 2), key & 3)
         for key in distinct.tolist()
     ]
+
+    call_sites = {
+        index: site
+        for index, key in enumerate(distinct.tolist())
+        if stack_at and key >> 2 != layout.LABEL_INLINE and key & 3 != Kind.COUNTER
+        if (frame := ring.call_site(key >> 2)) and (site := stack_at(frame))
+    }
 
     details, numbers = {NO_DETAILS: 0}, []
     for row, text in copied.details.items():
         parse = _parse_repeated_details if len(text) <= _CACHED_DETAILS_SIZE else _parse_details
         try:
-            label, parsed, unfinished = parse(text)
+            parsed, label, unfinished, stack = parse(text)
         except (ValueError, RecursionError) as error:
             if not still_open:  # a slot can be caught in the middle of a change
                 raise CorruptRing(f"an event's details are unreadable: {error}") from None
-            label, parsed, unfinished = None, NO_DETAILS, False
+            parsed, label, unfinished, stack = _Parsed()
+        if stack and stack_at:
+            try:
+                parsed = parsed._replace(stack=stack_at(stack))
+            except CorruptRing:
+                if not still_open:
+                    raise
         if unfinished and rows["kind"][row] == Kind.RANGE:
             rows["ending"][row] = Ending.UNFINISHED
         numbers.append(details.setdefault(parsed, len(details)))
@@ -136,4 +167,4 @@ def decode(
             rows["label"][row] = len(labels)
             labels.append(_label(label, rows["kind"][row]))
     rows["details"][list(copied.details)] = numbers
-    return Batch(process, rows, labels, list(details))
+    return Batch(process, rows, labels, list(details), call_sites=call_sites)

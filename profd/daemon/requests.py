@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import anyio
 
 from profd import protocol, units
+from profd.daemon.client import Client
 from profd.daemon.connection import Connection, Reply
 from profd.daemon.peers import Owner
 from profd.daemon.status import status
@@ -38,7 +39,9 @@ class _Caller:
         service = self._service
         if isinstance(request, protocol.OpenTrace):
             return await self._open_trace(request.path)
-        await service.server.settle(patient=not isinstance(request, protocol.Status))
+        await service.server.settle(
+            patient=not isinstance(request, protocol.Status | protocol.Stacks)
+        )
         match request:
             case protocol.Start(duration=None):
                 if not self._recorder.recording:
@@ -54,6 +57,8 @@ class _Caller:
                 return _paths(await service.record(self._recorder.stop))
             case protocol.Dump():
                 return _paths(await service.record(self._recorder.dump, self._reach, self._owner))
+            case protocol.Stacks(pid=pid, job=job):
+                return {"stacks": await service.stack_reader.read(self._clients(pid, job))}
             case protocol.Configure():
                 return await self._configure(request)
             case protocol.ListTraces():
@@ -92,19 +97,23 @@ class _Caller:
                 settings.change(request.settings)
                 await service.apply_settings()
             return {"settings": settings.current.shown()}
-        clients = [
-            client
-            for client in service.roster.clients
-            if self._reach in (None, client.owner)
-            and request.pid
-            in (None, client.process.pid, client.own_pid if self._owner.container else None)
-            and (request.job is None or str(request.job) == client.process.job)
-        ]
-        if not clients:
-            wanted = f"pid {request.pid}" if request.job is None else f"job {request.job!r:.80}"
-            raise Error(f"you have no client with {wanted}; `profctl status` lists them")
+        clients = self._clients(request.pid, request.job)
         settings.change_programs(clients, request.settings)
         return {"settings": settings.shown_for(clients[0])}
+
+    def _clients(self, pid: int | None, job: protocol.Key | None) -> list[Client]:
+        clients = [
+            client
+            for client in self._service.roster.clients
+            if self._reach in (None, client.owner)
+            and client.ended_at is None
+            and pid in (None, client.process.pid, client.own_pid if self._owner.container else None)
+            and (job is None or str(job) == client.process.job)
+        ]
+        if not clients and (pid, job) != (None, None):
+            wanted = f"pid {pid}" if job is None else f"job {job!r:.80}"
+            raise Error(f"you have no client with {wanted}; `profctl status` lists them")
+        return clients
 
     async def _open_trace(self, name: str) -> Reply:
         """The name only picks from the daemon's own list."""

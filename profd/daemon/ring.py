@@ -66,16 +66,18 @@ class Ring:
             or not fcntl.fcntl(descriptor, _GET_SEALS) & _SEAL_SHRINK
         ):
             raise CorruptRing("the descriptor is not a memfd that is sealed against shrinking")
-        if not 0 < status.st_size - layout.RING_AT <= layout.LARGEST_RING:
+        if not layout.DECLARATIONS_AT < status.st_size <= layout.RING_AT + layout.LARGEST_RING:
             raise CorruptRing(f"shared memory of {status.st_size} bytes cannot be profd's")
         self._memory = memory = mmap.mmap(descriptor, status.st_size)
         self._header = header = memoryview(memory)[: layout.HEADER_SIZE].cast("Q")
-        self.capacity = (status.st_size - layout.RING_AT) // layout.RECORD_SIZE
-        if header[Word.MAGIC] == layout.MAGIC and header[Word.VERSION] != layout.VERSION:
+        self._version = header[Word.VERSION]
+        if header[Word.MAGIC] == layout.MAGIC and self._version not in layout.RING_AT_BY_VERSION:
             raise CorruptRing(
-                f"the program's profd uses shared memory version {header[Word.VERSION]}, and this "
-                f"daemon reads version {layout.VERSION}: upgrade the daemon"
+                f"the program's profd uses shared memory version {self._version}, and this "
+                f"daemon reads up to version {layout.VERSION}: upgrade the daemon"
             )
+        ring_at = layout.RING_AT_BY_VERSION.get(self._version, 0)
+        self.capacity = (status.st_size - ring_at) // layout.RECORD_SIZE
         if header[Word.MAGIC] != layout.MAGIC or not 0 < header[Word.CAPACITY] == self.capacity:
             raise CorruptRing("the shared memory's header is not profd's")
 
@@ -83,9 +85,7 @@ class Ring:
         self.key = f"{status.st_ino:x}-{header[Word.CREATED]:x}"
         self._threads = np.frombuffer(memory, layout.THREAD, layout.THREAD_COUNT, layout.THREADS_AT)
         self._slots = np.frombuffer(memory, layout.SLOT, layout.SLOT_COUNT, layout.SLOTS_AT)
-        words = np.frombuffer(
-            memory, np.uint64, self.capacity * layout.RECORD_WORDS, layout.RING_AT
-        )
+        words = np.frombuffer(memory, np.uint64, self.capacity * layout.RECORD_WORDS, ring_at)
         self._records = words.reshape(self.capacity, layout.RECORD_WORDS)
 
     def __getitem__(self, word: int) -> int:
@@ -132,6 +132,34 @@ class Ring:
         start = layout.LABELS_AT + offset
         size = layout.LABEL.size + sum(layout.LABEL.unpack_from(self._memory, start)[1:])
         return self._memory[start : start + min(size, layout.LARGEST_LABEL)]
+
+    def call_site(self, label: int) -> int:
+        """The frame in which a published label was first used, or 0."""
+        at = layout.LABELS_AT + label
+        return int.from_bytes(self._memory[at - 8 : at - 4], "little") if self._version > 1 else 0
+
+    def frame(self, offset: int) -> tuple[bytes, bytes, int, int]:
+        """Its function, file, line and caller."""
+        used = min(self[Word.FRAMES_USED], layout.FRAMES_SIZE) if self._version > 1 else 0
+        if offset % 8 or offset + layout.FRAME.size > used:
+            raise CorruptRing("an event names a stack that was never published")
+        start = layout.FRAMES_AT + offset
+        entry = self._memory[start : start + layout.LARGEST_FRAME]
+        function_size, file_size, line, caller = layout.FRAME.unpack_from(entry)
+        texts = entry[layout.FRAME.size :]
+        return texts[:function_size], texts[function_size:][:file_size], line, caller
+
+    def address(self) -> int:
+        """Where the program has mapped this, or 0."""
+        return self[Word.ADDRESS] % 2**62 if self._version > 1 else 0
+
+    def declarations_size(self) -> int:
+        return min(self[Word.DECLARATIONS_USED], layout.DECLARATIONS_SIZE) * (self._version > 1)
+
+    def declared(self, offset: int, size: int) -> bytes:
+        return self._memory[
+            layout.DECLARATIONS_AT + offset : layout.DECLARATIONS_AT + offset + size
+        ]
 
     def _copy(self, start: int, stop: int, words: int | slice) -> NDArray[np.uint64]:
         first = start % self.capacity

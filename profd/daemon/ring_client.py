@@ -34,6 +34,7 @@ class RingClient(Client):
         self._cursor = ring.cursor()
         self._goal = self._cursor.position
         self.own_pid = ring[Word.PID]
+        self._declarations = self.program.use_ring(ring)
         self._described = -1
         self._thread_names: dict[int, str] = {}
         self._unreported: dict[Loss, int] = {}
@@ -55,8 +56,9 @@ class RingClient(Client):
         self.end()
         self.is_done = True
 
-    def _decode(self, copied: Copied, still_open: bool = False) -> Batch:
-        batch = records.decode(copied, self.process, self.ring.label, still_open)
+    def _decode(self, copied: Copied, still_open: bool = False, with_stacks: bool = True) -> Batch:
+        stack_at = self._declarations.stack if with_stacks else None
+        batch = records.decode(copied, self.process, self.ring, stack_at, still_open)
         tids = batch.rows["tid"]
         distinct = tids[:1] if (tids == tids[:1]).all() else np.unique(tids)
         threads = {}
@@ -104,9 +106,9 @@ class RingClient(Client):
         self._cursor.position = position
         return batch[batch.ends() >= self._not_before] if self._not_before else batch
 
-    def open_ranges(self) -> Batch:
+    def open_ranges(self, with_stacks: bool = False) -> Batch:
         try:
-            return self._decode(self.ring.open_slots(), still_open=True)
+            return self._decode(self.ring.open_slots(), still_open=True, with_stacks=with_stacks)
         except CorruptRing:
             return batch_of(self.process, [])  # reading its records will cut it off
 
@@ -136,6 +138,8 @@ class RingClient(Client):
                 if 0 < count - before < 2**48:
                     losses[cause] = count - before
             self._cursor.lost = counts
+        if left_out := self._declarations.new_losses():
+            losses[Loss.clipped] = losses.get(Loss.clipped, 0) + left_out
         return losses
 
     def discard(self) -> None:

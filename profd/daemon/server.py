@@ -104,6 +104,9 @@ class Server:
         tasks: TaskGroup,
     ) -> None:
         listener.setblocking(False)
+        listener.listen(
+            _BACKLOG
+        )  # from now on clients see our pid, not systemd's, at the other end
         self.connections: set[Connection] = set()
         self._listener, self._access, self._quota = listener, access, quota
         self._manager, self._services, self._tasks = manager, services, tasks

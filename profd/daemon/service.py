@@ -25,6 +25,7 @@ from profd.daemon.recorder import Recorder
 from profd.daemon.roster import Roster
 from profd.daemon.server import Server
 from profd.daemon.settings import Settings
+from profd.daemon.stacks import StackReader
 from profd.daemon.status import status_line
 from profd.daemon.storage import Storage
 from profd.daemon.systemd import FILE, Manager
@@ -32,6 +33,7 @@ from profd.errors import Error
 from profd.events import Loss
 from profd.sources.gauges import Gauges
 from profd.sources.gpu.monitor import GpuMonitor
+from profd.sources.stacks.sampler import Sampler
 from profd.trace.folder import host_name
 
 log = logging.getLogger(__name__)
@@ -72,11 +74,14 @@ class Service:
         self._known_rings = KnownRings(self.storage.path)
         inherited = self._recover()
         self.gpus = GpuMonitor(host_name(), config.gpu_period, self._memory_gauges)
+        self.sampler = Sampler(config.sampler, config.sample_rate)
+        self.stack_reader = StackReader()
         self.recorder = Recorder(
             config,
             self.storage,
             access.own,
             self.gpus,
+            self.sampler,
             lambda: self._clients_to_record,
             settings.of_program,
             histograms,

@@ -12,6 +12,7 @@ from profd.daemon.client import Client
 from profd.daemon.peers import Owner
 from profd.events import Batch, Loss
 from profd.sources.gpu.monitor import Gpu
+from profd.sources.stacks.sampler import Sampler
 from profd.text import count
 from profd.trace.folder import span_of
 from profd.trace.format import VERSION
@@ -23,13 +24,14 @@ _STALL = 10.0
 _MOST_OPEN_RANGES = 20_000  # in one reply; the oldest of each client are kept
 
 
-def _clients(clients: list[Client]) -> list[dict[str, Any]]:
+def _clients(clients: list[Client], sampler: Sampler) -> list[dict[str, Any]]:
     """Those with few open ranges leave their share of the reply to the others."""
     batches = {client: client.open_ranges() for client in clients}
     room, described = _MOST_OPEN_RANGES, {}
     for done, client in enumerate(sorted(clients, key=lambda each: len(batches[each]))):
         share = min(len(batches[client]), max(room // (len(clients) - done), 4))
         described[client] = _client(client, batches[client], share)
+        described[client]["sampler"] = sampler.describe_program(client.program)
         room -= share
     return [described[client] for client in clients]
 
@@ -111,7 +113,7 @@ def status(service: "Service", viewer: Owner | None) -> dict[str, Any]:
         "socket": str(config.socket),
         "admin": viewer is None,
         "admin_group": config.admin_group,
-        "clients": _clients(clients),
+        "clients": _clients(clients, service.sampler),
         "gpus": [
             gpu.describe() | {"unconnected": _unconnected(gpu, service, viewer)}
             for gpu in service.gpus.gpus.values()
@@ -119,7 +121,7 @@ def status(service: "Service", viewer: Owner | None) -> dict[str, Any]:
         ],
         "problems": list(service.complaints.values()),
         "gpu_problem": service.gpus.problem,
-        "sampler": {"backend": "off", "reason": "this version has no stack sampler"},
+        "sampler": service.sampler.describe(),
         "lost": dict(lost),
         "loss_advice": {cause: Loss[cause].value for cause in lost},
         "traces": {

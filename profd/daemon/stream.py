@@ -34,6 +34,7 @@ class Stream:
         self.output = FileOutput(owner, storage, losses.add)
         self.finished: list[Path] = []  # the recorder takes these
         self.period_began = time.monotonic()
+        self._samples: list[Batch] = []
         self._buffer = Buffer(losses.add)
         self._shared, self._histograms = shared, histograms
         self._quiet_until, self._rotated_at = time.monotonic_ns(), 0
@@ -44,12 +45,18 @@ class Stream:
 
     @property
     def is_idle(self) -> bool:
-        has_events = self.output.is_open or self._buffer or self.losses.are_unreported
+        has_events = (
+            self.output.is_open or self._buffer or self._samples or self.losses.are_unreported
+        )
         return not (self.clients or has_events or self.output.failure)
 
     def mark(self) -> None:
         for client in self.clients:
             client.mark()
+
+    def add_samples(self, batch: Batch) -> None:
+        if len(batch):
+            self._samples.append(replace(batch, cut=self._rotated_at))
 
     def advance(self, config: Config, shared: list[Batch], background: list[Batch]) -> None:
         """Move one chunk. `background` is not worth a file of its own."""
@@ -57,7 +64,8 @@ class Stream:
         busy = sum(client.has_backlog for client in self.clients)
         room = max(1, min(room, CHUNK_BYTES))
         share = max(room // max(busy, 1), min(_SMALLEST_SHARE, room))
-        batches, moved = self._in_this_file(shared), []
+        batches, moved = self._in_this_file(shared) + self._samples, []
+        self._samples = []
         background = self._in_this_file(background)
         cursors: dict[str, Cursor] = {}
         for client in self.clients:
@@ -154,6 +162,7 @@ class Stream:
     def restart(self) -> None:
         """Forget all up to now."""
         self.mark()
+        self._samples = []
         now = self._quiet_until = time.monotonic_ns()
         for client in self.clients:
             client.discard()

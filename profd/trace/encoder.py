@@ -1,6 +1,7 @@
 """Batches to the lines of one Chrome trace."""
 
 import sys
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,9 +11,13 @@ from numpy.typing import NDArray
 
 from profd.colors import default_color
 from profd.events import Batch, Ending, Kind, Label, Process, Track, json_members
+from profd.stacks import Sample
 from profd.trace import columns
 from profd.trace.arrows import Arrows, Place
+from profd.trace.code_table import CodeTable
+from profd.trace.flame_chart import CHART_TID, FlameChart
 from profd.trace.format import Presence, Summary
+from profd.trace.tracebacks import Tracebacks
 
 TASK_CATEGORY = "range"
 _ENDINGS = [b"", b',"continues":true', b',"unfinished":true']
@@ -72,10 +77,9 @@ def metadata_line(name: str, pid: int, args: dict[str, object], **more: int) -> 
 
 
 def process_lines(process: Process) -> bytes:
-    title = process.name if process.rank is None else f"{process.name} rank {process.rank}"
     facts = {key: getattr(process, key) for key in ("host", "command", "job", "rank", "uuid")}
     known = {key: value for key, value in facts.items() if value not in (None, "")}
-    lines = metadata_line("process_name", process.pid, {"name": title, **known})
+    lines = metadata_line("process_name", process.pid, {"name": process.title, **known})
     if process.job:
         lines += metadata_line("process_labels", process.pid, {"labels": f"job {process.job}"})
     return lines
@@ -88,22 +92,36 @@ def _split(batch: Batch, field: str) -> list[tuple[int, Batch]]:
 
 
 class Encoder:
-    """Remembers what its file has already been told: processes, threads and flows."""
+    """Remembers what its file has already been told: processes, threads, flows and stacks."""
 
     def __init__(self, base: int) -> None:
         self.base = base
-        self.arrows = Arrows()
+        self.arrows, self.chart, self.code = Arrows(), FlameChart(), CodeTable()
+        self._tracebacks = Tracebacks(self.code)
         self._processes: dict[int, Process] = {}
         self._threads: dict[tuple[int, int], str] = {}
+
+    @property
+    def held(self) -> int:
+        return self.arrows.ends + len(self.code) + 4 * len(self.chart) + len(self._tracebacks) // 4
 
     def forget_names(self) -> None:
         """For when a chunk failed to reach the file."""
         self._processes.clear()
         self._threads.clear()
+        self._tracebacks.forget()
+        self.code.roll_back()
+
+    def last_lines(self) -> list[bytes]:
+        lines, self.arrows = [*self.arrows.remaining(), self.chart.finish()], Arrows()
+        return lines
 
     def encode(self, batch: Batch, summary: Summary) -> list[bytes]:
         """The batch's text, in parts. Adds to `summary`."""
-        parts = [self._introductions(batch, summary)]
+        if batch.rows["kind"][0] == Kind.SAMPLE:
+            return self._samples(batch, summary)
+        batch, call_sites = self._tracebacks.spell_out(batch)
+        parts = [self._introductions(batch, summary), self.code.line(), call_sites]
         first, whole = sys.maxsize, 0
         for kind, of_kind in _split(batch, "kind"):
             if kind == Kind.RANGE:
@@ -118,6 +136,18 @@ class Encoder:
         span = first - self.base, int(batch.ends().max()) - self.base
         summary.note(batch.process.pid, Presence(*span, whole, dict(batch.lost)))
         return parts
+
+    def _samples(self, batch: Batch, summary: Summary) -> list[bytes]:
+        charts = {CHART_TID + tid: f"{name} stacks" for tid, name in batch.threads.items()}
+        names = self._introductions(replace(batch, threads=charts), summary)
+        pid, cut, lines = batch.process.pid, max(batch.cut - self.base, 0), []
+        for at, weight, tid, task, is_running, stack in batch.samples():
+            self.code.add(stack)
+            sample = Sample(at - self.base, weight, tid, task, is_running, stack)
+            lines.append(self.chart.add(pid, sample, cut))
+        times = batch.rows["start"] - self.base
+        summary.note(pid, Presence(int(times.min()), int(times.max())))
+        return [names, self.code.line(), *lines]
 
     def _visible_starts(self, batch: Batch) -> NDArray[np.int64]:
         """A piece begins 1 ns after the one around it, so that no order of lines inverts them."""

@@ -11,13 +11,17 @@ from typing import BinaryIO
 import duckdb
 
 from profd.errors import Error
+from profd.stacks import Stack
 from profd.trace import format
 from profd.trace.catalog import Catalog, TraceFile
+from profd.trace.code_table import StacksOfFile
+from profd.trace.flame_chart import CHART_TID
 
 log = logging.getLogger(__name__)
 
 # `start` and `stop` are ns of wall time. `track` is an async range's id2.local, else null.
 # A range that goes on before `start` has that many ns in `earlier`; after `stop`, `continues`.
+# A sample has ph P and its real thread, and starts and stops at the instant of its taking.
 COLUMNS = """
     ph VARCHAR, name VARCHAR, cat VARCHAR, cname VARCHAR, scope VARCHAR, pid BIGINT, tid BIGINT,
     track VARCHAR, id BIGINT, start BIGINT, stop BIGINT, earlier BIGINT, continues BOOLEAN,
@@ -31,23 +35,28 @@ _LOAD = r"""
 CREATE OR REPLACE TEMP TABLE current AS
 WITH lines AS (
     SELECT *, regexp_extract(args, '{piece}', ['id', 'earlier', 'continues']) AS piece,
+        ph = 'X' AND piece['id'] = '' AS is_sample,
+        coalesce(round(dur * 1000)::BIGINT, 0) AS length,
         $base + round(ts * 1000)::BIGINT AS shown_from
     FROM read_json($path, format = 'newline_delimited', columns = {
         ph: 'VARCHAR', name: 'VARCHAR', cat: 'VARCHAR', cname: 'VARCHAR', s: 'VARCHAR',
         pid: 'BIGINT', tid: 'BIGINT', id2: 'STRUCT("local" VARCHAR)', ts: 'DOUBLE', dur: 'DOUBLE',
         args: 'JSON', repeated: 'BOOLEAN'})
-    WHERE args IS NOT NULL AND (ph IN ('X', 'b', 'i', 'C') OR name = 'thread_name')
+    WHERE args IS NOT NULL
+        AND (ph IN ('X', 'b', 'i', 'C') OR name IN ('thread_name', 'profd_call_site'))
 ), pids AS (SELECT unnest($pids) AS own, unnest($joined) AS joined)
-SELECT ph, name, cat, cname, s AS scope, joined AS pid, tid, id2.local AS track,
+SELECT if(is_sample, 'P', ph) AS ph, name, cat, cname, s AS scope, joined AS pid,
+    if(is_sample, tid - {chart}, tid) AS tid, id2.local AS track,
     TRY_CAST(piece.id AS BIGINT) AS id,
-    shown_from - coalesce(round(TRY_CAST(piece.earlier AS DOUBLE) * 1000)::BIGINT, 0) AS start,
-    shown_from + coalesce(round(dur * 1000)::BIGINT, 0) AS stop,
+    shown_from - coalesce(round(TRY_CAST(piece.earlier AS DOUBLE) * 1000)::BIGINT, 0)
+        + if(is_sample, length, 0) AS start,
+    shown_from + length AS stop,
     0::BIGINT AS earlier,
     piece.continues != '' OR repeated IS NOT NULL AS continues,
     CASE WHEN piece.earlier = '' AND piece.continues = '' THEN args::VARCHAR
         ELSE regexp_replace(args, '{piece}', '{"id":\1') END AS args
 FROM lines JOIN pids ON own = lines.pid
-""".replace("{piece}", _PIECE)
+""".replace("{piece}", _PIECE).replace("{chart}", str(CHART_TID))
 
 # A later piece of a range tells all that an earlier one did.
 _SUPERSEDE = """
@@ -83,6 +92,10 @@ INSERT OR REPLACE INTO last_values
 SELECT pid, name, arg_max(args, start) FROM current WHERE ph = 'C' GROUP BY pid, name
 """
 _FORGET_AT_GAPS = "DELETE FROM last_values WHERE pid IN (SELECT pid FROM current WHERE cat = 'gap')"
+
+_STACK_IDS = """
+SELECT DISTINCT args->>'stack_id' FROM {} WHERE contains(args, '"stack_id":') ORDER BY ALL
+"""
 
 _IS_RANGE = "ph IN ('X', 'b')"
 _IS_SHARED = "list_contains($shared::BIGINT[], pid)"
@@ -128,6 +141,7 @@ class Reader:
         self, catalog: Catalog, database: duckdb.DuckDBPyConnection, scratch: Path
     ) -> None:
         self.database = database
+        self.stacks: dict[str, Stack] = {}  # by the args.stack_id of the current part
         self._catalog = catalog
         self._lines = scratch / "events.ndjson"
         self._parameters: dict[str, object] = {
@@ -160,6 +174,10 @@ class Reader:
         self._run(_RELEASE_HELD)
         yield
 
+    def stacks_in(self, table: str) -> dict[str, Stack]:
+        keys = self._run(_STACK_IDS.format(table)).fetchall()
+        return {key: self.stacks[key] for (key,) in keys if key in self.stacks}
+
     def _run(self, query: str, **more: object) -> duckdb.DuckDBPyConnection:
         known = self._parameters | more
         used = {name: known[name] for name in re.findall(r"\$(\w+)", query)}
@@ -183,17 +201,19 @@ class Reader:
             )
         except OSError as error:
             raise Error(f"cannot read {file.source.name}: {error}") from None
-        except duckdb.InvalidInputException as error:
+        except (duckdb.InvalidInputException, ValueError, IndexError) as error:
             reason = str(error).splitlines()[0].replace(str(self._lines), "it")
             raise Error(f"{file.source.name} is damaged: {reason}") from None
         return True
 
     def _unpack(self, file: TraceFile, trace: BinaryIO) -> None:
-        found = format.Summary()
+        found, code = format.Summary(), StacksOfFile()
         with self._lines.open("wb") as lines:
             for index, (_, text, summary) in enumerate(format.chunks(trace)):
-                lines.write((text if index else text.partition(b"\n")[2]).replace(b",\n", b"\n"))
+                events = code.take_from(text if index else text.partition(b"\n")[2])
+                lines.write(events.replace(b",\n", b"\n"))
                 found.add(summary)
+        self.stacks = self.stacks_in("held") | code.stacks
         if found.span()[1] < file.summary.span()[1]:
             log.warning("%s is damaged in the middle; reading what comes before", file.source.name)
 

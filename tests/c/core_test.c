@@ -19,7 +19,7 @@ static uint64_t kinds[3];
 static _Atomic profd_handle handed_over;
 
 static profd_label label(const char *name, const char *category) {
-    return (profd_label){{name, strlen(name)}, PROFD_NO_TEXT, {category, strlen(category)}, 0};
+    return (profd_label){.name = {name, strlen(name)}, .category = {category, strlen(category)}};
 }
 
 static profd_text arg(char *buffer, const char *key, int width) {

@@ -21,7 +21,7 @@ static struct progress *progress;
 
 static void *work(void *own) {
     struct progress *mine = own;
-    profd_label label = {PROFD_TEXT("work"), PROFD_NO_TEXT, PROFD_NO_TEXT, PROFD_NO_COLOR};
+    profd_label label = {.name = PROFD_TEXT("work"), .color = PROFD_NO_COLOR};
     profd_lane *lane = profd_core_thread_lane();
     for (unsigned n = 0;; n++) {
         /* Long details keep a record reserved but uncommitted for longer. */

@@ -19,7 +19,9 @@ enum { MAX_GPUS = 16, MAX_RULES = 128, ALL = -1 };
 #define GIB 1073741824.0
 #define OK NVML_SUCCESS
 
-static struct nvmlDevice_st { int index; } gpus[MAX_GPUS];
+static struct nvmlDevice_st {
+    int index;
+} gpus[MAX_GPUS];
 
 static struct rule {
     char key[64];

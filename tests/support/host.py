@@ -27,11 +27,11 @@ def wait(word="waiting"):
 """
 
 
-def until(condition, what="the condition", timeout=TIMEOUT):
+def until(condition, what="the condition", timeout=TIMEOUT, pause=0.02):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 
@@ -84,6 +84,18 @@ class Daemon:
 
     def dump(self):
         return [Path(path) for path in self.ask(protocol.Dump())["paths"]]
+
+    def ask_to_stop(self):
+        return [Path(path) for path in self.ask(protocol.Stop())["paths"]]
+
+    @contextlib.contextmanager
+    def stopped(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.process.pid, os.WSTOPPED)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def configure(self, **settings):
         return self.ask(protocol.Configure(settings=settings))

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import zlib
+from collections import namedtuple
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -52,6 +53,20 @@ def _no_repeats(pairs):
     return members
 
 
+Frame = namedtuple("Frame", "function file line source")
+
+
+class Sample(namedtuple("Sample", "pid at frames args")):
+    @property
+    def python(self):
+        return [frame for frame in self.frames if frame.line is not None]
+
+    @property
+    def functions(self):
+        """Without their scopes, which 3.10 does not give."""
+        return [frame.function.rpartition(".")[2] for frame in self.frames]
+
+
 class Trace:
     def __init__(self, *paths):
         assert paths, "there is no trace"
@@ -67,7 +82,7 @@ class Trace:
         return sorted(chosen, key=lambda event: event["ts"])
 
     def pieces(self, name=None):
-        return [event for event in self._of("Xb", name) if "args" in event]
+        return [event for event in self._of("Xb", name) if "id" in event.get("args", ())]
 
     def ranges(self, name=None):
         """The last piece of each."""
@@ -80,6 +95,32 @@ class Trace:
         (event,) = self.ranges(name)
         return event
 
+    def code(self):
+        """The stacks by id, as lists of (function, file, line, source text). One file only."""
+        strings, sources, frames, stacks = [], {}, [], {}
+        for args in (event["args"] for event in self.events if event["name"] == "profd_code"):
+            strings += args.get("strings", [])
+            sources |= args.get("sources", {})
+            for function, file, line, source in args.get("frames", []):
+                frames.append(Frame(strings[function], strings[file], line, sources.get(source)))
+            stacks |= {key: [frames[n] for n in stack] for key, stack in args["stacks"].items()}
+        return stacks
+
+    def samples(self, state=None, pid=None):
+        found = []
+        for trace in map(Trace, self.paths) if len(self.paths) > 1 else [self]:
+            stacks = trace.code()
+            for event in trace._of("X", None):
+                args = event.get("args", {})
+                if "weight" in args and "id" not in args:
+                    at = event["ts"] + event["dur"]
+                    found.append(Sample(event["pid"], at, stacks[args["stack_id"]], args))
+        return [s for s in found if state in (None, s.args["state"]) and pid in (None, s.pid)]
+
+    def call_sites(self):
+        sites = (event["args"] for event in self.events if event["name"] == "profd_call_site")
+        return {site["name"]: self.code()[site["stack_id"]][0] for site in sites}
+
     def marks(self, name=None):
         return self._of("i", name)
 
@@ -91,7 +132,11 @@ class Trace:
         return {e["pid"]: e["args"] for e in self.events if e["name"] == "process_name"}
 
     def threads(self):
-        return {e["tid"]: e["args"]["name"] for e in self.events if e["name"] == "thread_name"}
+        return {
+            e["tid"]: e["args"]["name"]
+            for e in self.events
+            if e["name"] == "thread_name" and e["tid"] // 10**7 != 100
+        }
 
     def lost(self):
         totals = {}

@@ -2,16 +2,10 @@
 #include "native.h"
 
 static const char *const KEYWORDS[] = {
-    [NAME] = "name",
-    [DOMAIN] = "domain",
-    [CATEGORY] = "category",
-    [COLOR] = "color",
-    [ARGS] = "args",
-    [FLOW_OUT] = "flow_out",
-    [FLOW_IN] = "flow_in",
-    [VALUE] = "value",
-    [PARAMETER_COUNT] = "traceback",
-    "gpu", /* accepted, with no effect */
+    [NAME] = "name",           [DOMAIN] = "domain", [CATEGORY] = "category",
+    [COLOR] = "color",         [ARGS] = "args",     [FLOW_OUT] = "flow_out",
+    [FLOW_IN] = "flow_in",     [VALUE] = "value",   [TRACEBACK] = "traceback",
+    [PARAMETER_COUNT] = "gpu", /* accepted, with no effect */
 };
 
 static PyObject *parameters; /* keyword -> its index in KEYWORDS */
@@ -77,10 +71,18 @@ static uint32_t to_color(PyObject *color) {
     return PROFD_NO_COLOR;
 }
 
+/* Not PyObject_IsTrue, which would run the program's own __bool__. */
+static bool is_set(PyObject *flag) {
+    if (PyBool_Check(flag) || PyLong_CheckExact(flag)) return PyObject_IsTrue(flag);
+    profd_core_count_loss(PROFD_BAD_CALL);
+    return false;
+}
+
 int spec_init(struct spec *spec, arguments given) {
     *spec = (struct spec){.color = PROFD_NO_COLOR};
     if (given[VALUE]) profd_core_count_loss(PROFD_BAD_CALL);
     if (given[COLOR]) spec->color = to_color(given[COLOR]);
+    spec->traceback = given[TRACEBACK] && is_set(given[TRACEBACK]);
     bool has_details = given[ARGS] || given[FLOW_OUT] || given[FLOW_IN];
     if ((given[NAME] && !(spec->name = to_text(given[NAME]))) ||
         (given[DOMAIN] && !(spec->domain = to_text(given[DOMAIN]))) ||
@@ -98,6 +100,7 @@ void spec_clear(struct spec *spec) {
     Py_CLEAR(spec->domain);
     Py_CLEAR(spec->category);
     Py_CLEAR(spec->details);
+    Py_CLEAR(spec->definition);
 }
 
 profd_text str_text(PyObject *str) {
@@ -113,6 +116,13 @@ profd_text bytes_text(PyObject *bytes) {
 }
 
 profd_label spec_label(const struct spec *spec) {
-    return (profd_label){str_text(spec->name), str_text(spec->domain), str_text(spec->category),
-                         spec->color};
+    return (profd_label){
+        .name = str_text(spec->name),
+        .domain = str_text(spec->domain),
+        .category = str_text(spec->category),
+        .color = spec->color,
+        .stack = spec->traceback ? callers_stack() : 0,
+        .locate = call_site,
+        .context = spec->definition,
+    };
 }

@@ -17,6 +17,20 @@ static uint64_t generation = 1; /* a forked child's threads must give their name
 static PyObject *asyncio_name, *get_running_loop, *current_task;
 static PyObject *task_lanes; /* the task's address -> a capsule of its lane */
 
+/* For the sampler, which sees a thread's context but not its task. A slot is picked by bits 6 to
+ * 21 of the context's address, and holds bits 22 to 53 above the task that last recorded in it. */
+static uint64_t task_hints[1 << 16];
+
+static void leave_hint(PyObject *context, uint32_t task) {
+    uintptr_t address = (uintptr_t)context;
+    if (context) task_hints[address >> 6 & 0xffff] = (uint64_t)(address >> 22) << 32 | task;
+}
+
+PyObject *describe_task_hints(void) {
+    return Py_BuildValue("{snsK}", "context", (Py_ssize_t)offsetof(PyThreadState, context),
+                         "task_hints", (unsigned long long)(uintptr_t)task_hints);
+}
+
 static void count_fork(void) { generation++; }
 
 int lanes_init(void) {
@@ -98,6 +112,7 @@ profd_lane *current_lane(void) {
         return cache.lane;
     profd_lane *lane = find_lane();
     PyErr_Clear();
+    leave_hint(state->context, lane ? profd_core_task_of(lane) : 0);
     cache.lane = lane;
     cache.thread_state = state->id;
     cache.context_version = state->context_ver;

@@ -120,10 +120,7 @@ PLAIN_CALL(resume_process) {
     Py_RETURN_NONE;
 }
 
-PLAIN_CALL(connect_now) {
-    profd_core_connect();
-    Py_RETURN_NONE;
-}
+PLAIN_CALL(task_hints) { return describe_task_hints(); }
 
 PLAIN_CALL(hand_over) {
     profd_core_reconnect();
@@ -144,7 +141,7 @@ static PyMethodDef functions[] = {
     {"pause", METHOD(pause_process), WITH_KEYWORDS,
      "Leave out what this process begins from now on."},
     {"resume", METHOD(resume_process), WITH_KEYWORDS, "Undo pause()."},
-    {"connect", METHOD(connect_now), WITH_KEYWORDS, "Become a client now."},
+    {"task_hints", METHOD(task_hints), WITH_KEYWORDS, "How a sampler finds the running task."},
     {"hand_over", METHOD(hand_over), WITH_KEYWORDS,
      "Try the daemon now, if anything was recorded."},
     {NULL, NULL, 0, NULL},
@@ -160,8 +157,8 @@ static PyObject *import_from(const char *module_name, const char *name) {
 PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "profd.client._native",
                                      .m_size = -1, .m_methods = functions};
-    if (arguments_init() < 0 || lanes_init() < 0 || ready_init() < 0 || range_init() < 0 ||
-        !(operator_category = PyUnicode_InternFromString("operator")) ||
+    if (arguments_init() < 0 || callers_init() < 0 || lanes_init() < 0 || ready_init() < 0 ||
+        range_init() < 0 || !(operator_category = PyUnicode_InternFromString("operator")) ||
         !(describe_value = import_from("profd.client.values", "describe")) ||
         !(is_the_programs_own = import_from("profd.client.values", "is_the_programs_own")) ||
         !(color_names = import_from("profd.colors", "NAMED")) ||

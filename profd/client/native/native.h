@@ -28,14 +28,27 @@ extern PyObject *describe_value, *decorate, *color_names;
 int forgive_error(void);
 
 /* arguments.c: the keywords of all recording calls. Absent ones and None are NULL. */
-enum parameter { NAME, DOMAIN, CATEGORY, COLOR, ARGS, FLOW_OUT, FLOW_IN, VALUE, PARAMETER_COUNT };
+enum parameter {
+    NAME,
+    DOMAIN,
+    CATEGORY,
+    COLOR,
+    ARGS,
+    FLOW_OUT,
+    FLOW_IN,
+    VALUE,
+    TRACEBACK,
+    PARAMETER_COUNT
+};
 typedef PyObject *arguments[PARAMETER_COUNT];
 
 /* What a range or mark is called, and the encoded details that go with it. */
 struct spec {
     PyObject *name, *domain, *category; /* str, or NULL */
     PyObject *details;                  /* bytes, or NULL */
+    PyObject *definition;               /* the code of a decorated function, or NULL */
     uint32_t color;
+    bool traceback;
 };
 
 int arguments_init(void);
@@ -51,7 +64,13 @@ PyObject *to_text(PyObject *value);
 /* json.c: returns bytes, or NULL with an error that must go on. */
 PyObject *encode_details(PyObject *args, PyObject *flow_out, PyObject *flow_in);
 
+/* callers.c: these run no Python code. */
+int callers_init(void);
+profd_stack callers_stack(void);
+profd_stack call_site(void *definition);
+
 /* lanes.c */
+PyObject *describe_task_hints(void);
 int lanes_init(void);
 profd_lane *current_lane(void);
 void introduce_thread(void);

@@ -123,15 +123,21 @@ static PyObject *range_set(Range *self, PyObject *positional, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-/* A decorator gives a default name and a placement once, then makes a plain copy for each call. */
+/* A decorator gives a default name, a placement and the function's code once, and then makes a
+ * plain copy for each call. */
 static PyObject *range_copy(Range *self, PyObject *const *args, Py_ssize_t count) {
     Range *copy = allocate();
     if (!copy) return NULL;
-    struct spec *spec = &self->spec;
-    copy->spec = (struct spec){Py_XNewRef(spec->name), Py_XNewRef(spec->domain),
-                               Py_XNewRef(spec->category), Py_XNewRef(spec->details), spec->color};
-    copy->placement = count == 2 && args[1] == Py_True ? PROFD_OWN_TRACK : self->placement;
-    if (count && !spec->name && !(copy->spec.name = to_text(args[0]))) Py_CLEAR(copy);
+    struct spec *spec = &copy->spec;
+    *spec = self->spec;
+    copy->placement = count == 3 && args[1] == Py_True ? PROFD_OWN_TRACK : self->placement;
+    if (count == 3) spec->definition = PyCode_Check(args[2]) ? args[2] : NULL;
+    Py_XINCREF(spec->name);
+    Py_XINCREF(spec->domain);
+    Py_XINCREF(spec->category);
+    Py_XINCREF(spec->details);
+    Py_XINCREF(spec->definition);
+    if (count && !spec->name && !(spec->name = to_text(args[0]))) Py_CLEAR(copy);
     return (PyObject *)copy;
 }
 
@@ -139,9 +145,9 @@ static PyObject *range_copy(Range *self, PyObject *const *args, Py_ssize_t count
 static PyObject *range_reduce(Range *self, PyObject *Py_UNUSED(none)) {
     struct spec *spec = &self->spec;
 #define OR_NONE(object) ((object) ? (object) : Py_None)
-    return Py_BuildValue("O()(OOOOIi)", &RangeType, OR_NONE(spec->name), OR_NONE(spec->domain),
+    return Py_BuildValue("O()(OOOOIii)", &RangeType, OR_NONE(spec->name), OR_NONE(spec->domain),
                          OR_NONE(spec->category), OR_NONE(spec->details), spec->color,
-                         (int)self->placement);
+                         (int)self->placement, (int)spec->traceback);
 #undef OR_NONE
 }
 
@@ -149,9 +155,9 @@ static PyObject *range_setstate(Range *self, PyObject *state) {
     arguments given = {0};
     PyObject *details;
     unsigned color;
-    int placement;
-    if (!PyArg_ParseTuple(state, "OOOOIi", &given[NAME], &given[DOMAIN], &given[CATEGORY], &details,
-                          &color, &placement))
+    int placement, traceback = 0;
+    if (!PyArg_ParseTuple(state, "OOOOIi|i", &given[NAME], &given[DOMAIN], &given[CATEGORY],
+                          &details, &color, &placement, &traceback))
         return NULL;
     for (int i = NAME; i <= CATEGORY; i++)
         if (given[i] == Py_None) given[i] = NULL;
@@ -159,6 +165,7 @@ static PyObject *range_setstate(Range *self, PyObject *state) {
     if (spec_init(&self->spec, given) < 0) return NULL;
     self->spec.details = PyBytes_Check(details) ? Py_NewRef(details) : NULL;
     self->spec.color = color;
+    self->spec.traceback = traceback;
     self->placement = (enum profd_placement)placement;
     Py_RETURN_NONE;
 }

@@ -1,0 +1,55 @@
+/* A table in shared memory. Lookups take no lock, and an entry never changes once published. */
+#include <string.h>
+
+#include "hash.h"
+#include "internal.h"
+
+enum { MAX_ENTRIES = TABLE_BUCKETS / 2 };
+
+void table_init(struct table *table, char *entries, uint32_t size, shared_word *used) {
+    table->entries = entries;
+    table->size = size;
+    table->used = used;
+}
+
+/* Compares word by word, so it stops at a different size before it reaches another entry. */
+static bool is_same(const char *entry, const uint64_t *words, size_t size) {
+    for (size_t i = 0; i < size / 8; i++)
+        if (memcmp(entry + 8 * i, &words[i], 8)) return false;
+    return true;
+}
+
+/* If the entry is absent, returns 0 with `bucket` at its place. */
+static uint32_t find(struct table *table, const uint64_t *words, size_t size, uint32_t *bucket) {
+    for (;; *bucket = (*bucket + 1) % TABLE_BUCKETS) {
+        uint32_t offset = LOAD(table->buckets[*bucket], acquire);
+        if (!offset || is_same(table->entries + offset, words, size)) return offset;
+    }
+}
+
+static uint32_t append(struct table *table, const uint64_t *words, size_t size) {
+    uint64_t offset = *table->used + sizeof(shared_word);
+    if (table->count == MAX_ENTRIES || offset + size > table->size) return 0;
+    memcpy(table->entries + offset, words, size);
+    STORE(*table->used, offset + size, release);
+    table->count++;
+    return (uint32_t)offset;
+}
+
+uint32_t table_intern(struct session *session, struct table *table, const uint64_t *words,
+                      size_t size, bool *is_new) {
+    uint64_t hash = 0;
+    for (size_t i = 0; i < size / 8; i++) hash = hash_more(hash, words[i]);
+    uint32_t bucket = (uint32_t)(hash >> 32) % TABLE_BUCKETS;
+    uint32_t offset = find(table, words, size, &bucket);
+    if (offset) return offset;
+
+    pthread_mutex_lock(&session->lock);
+    offset = find(table, words, size, &bucket);
+    if (!offset && (offset = append(table, words, size))) {
+        STORE(table->buckets[bucket], offset, release);
+        *is_new = true;
+    }
+    pthread_mutex_unlock(&session->lock);
+    return offset;
+}

@@ -1,0 +1,129 @@
+"""Show where every thread of every client is now, even one that is deadlocked or stopped.
+
+Threads with the same stack are shown together, the rarest first.
+
+examples:
+  profctl stacks --job 4711
+  profctl stacks --pid 1234 --json
+"""
+
+import argparse
+import itertools
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from profd import control, protocol
+from profd.cli.terminal import note
+from profd.stacks import Frame
+from profd.text import count, printable
+from profd.units import about_duration
+
+_MOST_NAMED, _MOST_RANGES = 8, 12
+
+Thread = dict[str, Any]
+Frames = tuple[Frame, ...]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--pid", type=int, help="only this client")
+    parser.add_argument("--job", help="only this job's clients")
+    parser.add_argument("--json", action="store_true", help="print each thread, as JSON")
+
+
+def _some(items: Iterable[object], most: int = _MOST_NAMED) -> str:
+    distinct = list(dict.fromkeys(map(str, items)))
+    more = f" and {len(distinct) - most:,} more" if len(distinct) > most else ""
+    return ", ".join(distinct[:most]) + more
+
+
+def _who(threads: list[Thread]) -> str:
+    pids = {thread["pid"] for thread in threads}
+    ranks = sorted({thread["rank"] for thread in threads} - {None})
+    parts = [_some(thread["name"] for thread in threads)]
+    parts += [f"rank{'s' * (len(ranks) > 1)} {_some(ranks, 16)}"] if ranks else []
+    parts += [f"(pid{'s' * (len(pids) > 1)} {_some(sorted(pids), 4)})"]
+    return " ".join(parts)
+
+
+def _ranges(threads: list[Thread]) -> Iterator[str]:
+    """A line for each distinct list of open ranges, with the age of the oldest of each."""
+    alike: defaultdict[tuple[str, ...], list[Thread]] = defaultdict(list)
+    for thread in threads:
+        alike[tuple(thread["ranges"])].append(thread)
+    for names, some in sorted(alike.items(), key=lambda item: len(item[1]))[:_MOST_NAMED]:
+        ages = map(max, zip(*(thread["range_ages_s"] for thread in some), strict=True))
+        shown = []
+        for name, run in itertools.groupby(zip(names, ages, strict=True), lambda pair: pair[0]):
+            (_, age), *others = run
+            shown.append(f"{name}{f' x{len(others) + 1}' * bool(others)} ({about_duration(age)})")
+        if len(shown) > _MOST_RANGES or some[0]["open_count"] > len(names):
+            half = min(_MOST_RANGES, len(shown)) // 2
+            shown[half : len(shown) - half or None] = [f"… {some[0]['open_count']:,} in all …"]
+        if names:
+            yield f"in {' > '.join(shown)}" + (f": {_who(some)}" if len(alike) > 1 else "")
+
+
+def _frames(frames: Frames, usual: Frames) -> Iterator[str]:
+    pairs = enumerate(itertools.zip_longest(frames, usual))
+    parting = next((depth for depth, (a, b) in pairs if a != b), None) if usual else None
+    depth = 0
+    for frame, run in itertools.groupby(frames):
+        times = len(list(run))
+        differs = parting is not None and depth <= parting < depth + times
+        repeats = f"  [{times} times]" if times > 1 else ""
+        yield f"{frame}{repeats}{'  <- differs from the others here' * differs}"
+        depth += times
+
+
+def _is_main(threads: list[Thread]) -> bool:
+    return any(thread["tid"] == thread["pid"] for thread in threads)
+
+
+def _usual_stack(groups: dict[Frames, list[Thread]], threads: list[Thread]) -> Frames:
+    """That of most main threads of the same program and job, if these are not among them."""
+
+    def peers(frames: Frames) -> int:
+        return sum(
+            (each["tid"], each["name"], each["job"])
+            == (each["pid"], threads[0]["name"], threads[0]["job"])
+            for each in groups[frames]
+        )
+
+    usual = max(groups, key=peers)
+    return usual if _is_main(threads) and peers(usual) > len(threads) else ()
+
+
+def _lines(threads: list[Thread]) -> Iterator[str]:
+    groups: defaultdict[Frames, list[Thread]] = defaultdict(list)
+    for thread in threads:
+        groups[tuple(Frame(**frame) for frame in thread["frames"])].append(thread)
+
+    def order(frames: Frames) -> tuple[bool, bool, int]:
+        is_python = any(frame.line is not None for frame in frames)
+        return not _is_main(groups[frames]), not is_python, len(groups[frames])
+
+    for frames in sorted(groups, key=order):
+        alike = groups[frames]
+        names = _some((thread["thread"] or thread["tid"] for thread in alike), 4)
+        states = _some(thread["state"] for thread in alike)
+        yield ""
+        yield f"{count(len(alike), 'thread')} of {_who(alike)}: {names}; {states}"
+        yield from (f"  {line}" for line in _ranges(alike))
+        yield from (f"    {line}" for line in _frames(frames, _usual_stack(groups, alike)))
+        problems = dict.fromkeys(filter(None, (thread["problem"] for thread in alike)))
+        yield from (f"    no Python stack: {problem}" for problem in problems)
+        if not frames and not problems:
+            yield "    not in Python"
+
+
+def run(arguments: argparse.Namespace) -> None:
+    with control.Daemon() as daemon:
+        threads = daemon.ask(protocol.Stacks(pid=arguments.pid, job=arguments.job))["stacks"]
+    if arguments.json:
+        print(json.dumps(threads, indent=2))
+    elif not threads:
+        note("you have no clients; `profctl run -- CMD` makes one of a Python program")
+    else:
+        print("\n".join(map(printable, itertools.islice(_lines(threads), 1, None))))

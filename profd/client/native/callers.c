@@ -1,0 +1,70 @@
+/* Where in the program a recording call was made. */
+#include "native.h"
+
+#include <frameobject.h>
+
+enum { MAX_FRAMES = 256 };
+
+static PyObject *wrappers_globals;
+
+int callers_init(void) {
+    PyObject *decorators = PyImport_ImportModule("profd.client.decorators");
+    wrappers_globals = decorators ? PyModule_GetDict(decorators) : NULL;
+    return wrappers_globals ? 0 : -1;
+}
+
+static profd_text text_or_mark(PyObject *str) {
+    profd_text text = str_text(str);
+    if (text.data) return text;
+    PyErr_Clear(); /* a lone surrogate */
+    return PROFD_TEXT("?");
+}
+
+static profd_stack add_frame(profd_stack caller, PyCodeObject *code, int line) {
+#if PY_VERSION_HEX >= 0x030b0000
+    PyObject *function = code->co_qualname;
+#else
+    PyObject *function = code->co_name;
+#endif
+    return profd_core_frame(caller, text_or_mark(function), text_or_mark(code->co_filename),
+                            line > 0 ? (uint32_t)line : 0);
+}
+
+/* The innermost frames that are running, but for the wrapper of a decorated function.
+ * They outlive this call, so it holds no references to them. */
+static int running_frames(PyFrameObject **frames, int most) {
+    /* Frame objects are made on demand, and a collection would run finalizers, which may record. */
+    int was_collecting = PyGC_Disable(), count = 0;
+    bool in_wrapper = PyEval_GetGlobals() == wrappers_globals;
+    for (PyFrameObject *frame = PyEval_GetFrame(); frame && count < most; in_wrapper = false) {
+        if (!in_wrapper) frames[count++] = frame;
+        frame = count < most ? PyFrame_GetBack(frame) : NULL;
+        Py_XDECREF(frame);
+    }
+    if (was_collecting) PyGC_Enable();
+    PyErr_Clear();
+    return count;
+}
+
+static profd_stack stack_of(PyFrameObject **frames, int count) {
+    profd_stack stack = 0;
+    while (count--) {
+        PyCodeObject *code = PyFrame_GetCode(frames[count]);
+        stack = add_frame(stack, code, PyFrame_GetLineNumber(frames[count]));
+        Py_DECREF(code);
+        if (!stack) break;
+    }
+    return stack;
+}
+
+profd_stack callers_stack(void) {
+    PyFrameObject *frames[MAX_FRAMES];
+    return profd_core_enabled() ? stack_of(frames, running_frames(frames, MAX_FRAMES)) : 0;
+}
+
+profd_stack call_site(void *definition) {
+    PyCodeObject *code = definition;
+    if (code) return add_frame(0, code, code->co_firstlineno);
+    PyFrameObject *frame;
+    return stack_of(&frame, running_frames(&frame, 1));
+}

@@ -1,0 +1,112 @@
+/* profd.client._hooks: what watch.py needs from C.
+ *
+ * It keeps to the stable ABI, so that `profctl run` can load it into any CPython from 3.10 on. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <string.h>
+
+#include "core.h"
+
+/* Outside the limited API, but the same in every version. */
+PyAPI_FUNC(int) PySys_AddAuditHook(int (*hook)(const char *, PyObject *, void *), void *context);
+PyAPI_FUNC(PyThreadState *) PyInterpreterState_ThreadHead(PyInterpreterState *interpreter);
+
+static PyInterpreterState *watched;
+static PyObject *on_exec, *on_uncaught;
+
+/* It hears every audited event, such as each id(), so it must say no quickly. */
+static int audit(const char *event, PyObject *args, void *Py_UNUSED(context)) {
+    bool is_exec = event[0] == 'e' && !strcmp(event, "exec");
+    if (!is_exec && (event[0] != 's' || strcmp(event, "sys.excepthook"))) return 0;
+    if (!Py_IsInitialized() || PyInterpreterState_Get() != watched) return 0;
+    PyObject *result = PyObject_CallObject(is_exec ? on_exec : on_uncaught, args);
+    Py_XDECREF(result);
+    if (result) return 0;
+    if (is_exec && !PyErr_ExceptionMatches(PyExc_RecursionError))
+        return -1; /* the program's own, from a signal handler */
+    PyErr_Clear();
+    return 0;
+}
+
+static PyObject *listen_to_audits(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *exec, *uncaught;
+    if (!PyArg_ParseTuple(args, "OO", &exec, &uncaught)) return NULL;
+    if (watched) return Py_NewRef(Py_None);
+    on_exec = Py_NewRef(exec);
+    on_uncaught = Py_NewRef(uncaught);
+    watched = PyInterpreterState_Get();
+    return PySys_AddAuditHook(audit, NULL) < 0 ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *addresses(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    PyInterpreterState *interpreter = PyInterpreterState_Get();
+    return Py_BuildValue("NNN", PyLong_FromVoidPtr(interpreter),
+                         PyLong_FromVoidPtr(PyInterpreterState_ThreadHead(interpreter)),
+                         PyLong_FromVoidPtr(PyThreadState_Get()));
+}
+
+static PyObject *declare(PyObject *args, enum profd_declaration kind) {
+    const char *data;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "y#", &data, &size)) return NULL;
+    profd_core_declare(kind, (profd_text){data, (size_t)size});
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *declare_interpreter(PyObject *Py_UNUSED(module), PyObject *args) {
+    return declare(args, PROFD_DECLARE_INTERPRETER);
+}
+
+static PyObject *declare_source(PyObject *Py_UNUSED(module), PyObject *args) {
+    return declare(args, PROFD_DECLARE_SOURCE);
+}
+
+static PyObject *frame(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *function, *file;
+    Py_ssize_t function_size, file_size;
+    unsigned caller, line;
+    if (!PyArg_ParseTuple(args, "Iy#y#I", &caller, &function, &function_size, &file, &file_size,
+                          &line))
+        return NULL;
+    return PyLong_FromUnsignedLong(profd_core_frame(caller,
+                                                    (profd_text){function, (size_t)function_size},
+                                                    (profd_text){file, (size_t)file_size}, line));
+}
+
+static PyObject *mark_exception(PyObject *Py_UNUSED(module), PyObject *args) {
+    profd_label label = {.name = PROFD_TEXT("uncaught exception"),
+                         .category = PROFD_TEXT("exception"),
+                         .color = 0xff0000};
+    const char *details;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(args, "Iy#", &label.stack, &details, &size)) return NULL;
+    profd_core_mark(&label, (profd_text){details, (size_t)size});
+    return Py_NewRef(Py_None);
+}
+
+static PyObject *is_enabled(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    return PyBool_FromLong(profd_core_enabled());
+}
+
+static PyObject *connect_now(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    profd_core_connect();
+    return Py_NewRef(Py_None);
+}
+
+static PyMethodDef functions[] = {
+    {"listen", listen_to_audits, METH_VARARGS, NULL},
+    {"addresses", addresses, METH_NOARGS, NULL},
+    {"declare_interpreter", declare_interpreter, METH_VARARGS, NULL},
+    {"declare_source", declare_source, METH_VARARGS, NULL},
+    {"frame", frame, METH_VARARGS, NULL},
+    {"mark_exception", mark_exception, METH_VARARGS, NULL},
+    {"is_enabled", is_enabled, METH_NOARGS, NULL},
+    {"connect", connect_now, METH_NOARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+PyMODINIT_FUNC PyInit__hooks(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_hooks", .m_size = -1,
+                                     .m_methods = functions};
+    return PyModule_Create(&definition);
+}

@@ -1,0 +1,59 @@
+"""The exception that ends a program, as a mark with its traceback."""
+
+import sys
+
+from . import _hooks, values
+
+_MOST_FRAMES, _MOST_CAUSES, _LONGEST_MESSAGE = 256, 4, 1000
+_ARG = 2  # as in core.h
+_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(32), ord('"'), ord("\\"))}
+
+
+def record(hook: object, kind: type, error: BaseException, traceback: object) -> None:
+    """Its arguments are those of the audit event sys.excepthook."""
+    stack = 0
+    for function, file, line in _frames(error)[-_MOST_FRAMES:]:
+        if not (stack := _hooks.frame(stack, _utf8(function), _utf8(file), line)):
+            break
+    args = {"error": kind.__name__, "message": _message(error), "caused_by": _causes(error)}
+    _hooks.mark_exception(stack, b"".join(_arg(*pair) for pair in args.items() if pair[1]))
+
+
+def _frames(error: BaseException) -> list[tuple[str, str, int]]:
+    frames, entry = [], error.__traceback__
+    while entry:
+        code = entry.tb_frame.f_code
+        function = getattr(code, "co_qualname", code.co_name)
+        frames.append((function, code.co_filename, max(entry.tb_lineno or 0, 0)))
+        entry = entry.tb_next
+    return frames
+
+
+def _message(error: BaseException) -> str:
+    """It runs no __str__ of the program's own."""
+    is_built_in = type(type(error).__str__) is type(BaseException.__str__)
+    if is_built_in and all(type(arg) in (str, int) for arg in error.args):
+        return str(error)[:_LONGEST_MESSAGE]
+    texts = (arg if type(arg) is str else str(values.describe(arg)) for arg in error.args[:8])
+    return ", ".join(texts)[:_LONGEST_MESSAGE]
+
+
+def _causes(error: BaseException) -> str:
+    causes: list[str] = []
+    while len(causes) < _MOST_CAUSES:
+        cause = error.__cause__ if error.__suppress_context__ else error.__context__
+        if cause is None:
+            break
+        where = "".join(f" ({file}:{line})" for _, file, line in _frames(cause)[-1:])
+        causes.append(f"{type(cause).__name__}: {_message(cause)}{where}")
+        error = cause
+    return "; ".join(causes)
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="replace")
+
+
+def _arg(name: str, value: str) -> bytes:
+    text = _utf8(f'"{name}"\0"{value.translate(_ESCAPES)}"')
+    return (_ARG << 24 | len(text)).to_bytes(4, sys.byteorder) + text

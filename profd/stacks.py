@@ -1,0 +1,84 @@
+"""Places in a program's code: of samples, tracebacks and call sites alike."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import blake2b
+from typing import NamedTuple
+
+
+def _digest(text: str) -> str:
+    return blake2b(text.encode(), digest_size=7).hexdigest()
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """The text of a file, as it was when it ran."""
+
+    text: str
+
+    @cached_property
+    def id(self) -> str:
+        return _digest(self.text)
+
+    @cached_property
+    def _lines(self) -> list[str]:
+        return self.text.split("\n")
+
+    def line(self, number: int) -> str:
+        return self._lines[number - 1].strip() if 0 < number <= len(self._lines) else ""
+
+
+class Frame(NamedTuple):
+    function: str
+    file: str = ""
+    line: int | None = None  # a native function has none, and its file is its library
+    source: Source | None = None
+
+    @property
+    def file_name(self) -> str:
+        return self.file.rpartition("/")[2]
+
+    def __str__(self) -> str:
+        place = self.file if self.line is None else f"{self.file}:{self.line}"
+        return f"{self.function} ({place})" if place and self.function[:1] != "[" else self.function
+
+
+# These stand where frames are missing.
+TORN = Frame("(torn)")
+TOO_DEEP = Frame("(outer frames)")
+MOST_FRAMES = 256
+
+
+class Stack:
+    """Outermost first. Its id comes from its content, and so is the same in every file."""
+
+    __slots__ = ("frames", "id")
+
+    def __init__(self, frames: Iterable[Frame], id: str = "") -> None:
+        self.frames = tuple(frames)
+        self.id = id or _digest(
+            "\0".join(
+                f"{function}\0{file}\0{line}\0{source and source.id}"
+                for function, file, line, source in self.frames
+            )
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stack) and self.id == other.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    @property
+    def innermost_line(self) -> Frame | None:
+        return next((frame for frame in reversed(self.frames) if frame.line is not None), None)
+
+
+class Sample(NamedTuple):
+    at: int  # ns
+    weight: int  # the ns before `at` that it stands for
+    tid: int
+    task: int  # the asyncio task that was running; 0 if none is known
+    is_running: bool
+    stack: Stack

@@ -1,0 +1,107 @@
+"""Stacks, their strings and their source: written once in a file, and named by id from then on."""
+
+import msgspec
+
+from profd.stacks import Frame, Source, Stack
+
+_LINE_START = b'{"ph":"M","name":"profd_code","pid":0,"args":'
+
+
+class _Additions(msgspec.Struct, omit_defaults=True):
+    """Strings and frames are numbered from 0, on through the file's later lines of this kind."""
+
+    strings: list[str] = []
+    sources: dict[str, str] = {}
+    frames: list[tuple[int, int, int | None, str | None]] = []  # function, file, line, source
+    stacks: dict[str, list[int]] = {}
+
+
+class CodeTable:
+    def __init__(self, with_source: bool = True) -> None:
+        self._with_source = with_source
+        self._strings: dict[str, int] = {}
+        self._frames: dict[tuple[str, str, int | None, str | None], int] = {}
+        self._sources: set[str] = set()
+        self._stacks: set[str] = set()
+        self._unwritten = _Additions()
+        self._uncommitted: list[_Additions] = []
+
+    def __len__(self) -> int:
+        return len(self._stacks) + len(self._frames)
+
+    def add(self, stack: Stack) -> None:
+        if stack.id not in self._stacks:
+            self._stacks.add(stack.id)
+            self._unwritten.stacks[stack.id] = [self._frame(frame) for frame in stack.frames]
+
+    def line(self) -> bytes:
+        """Of what has been added since the last one."""
+        if not self._unwritten.stacks:
+            return b""
+        additions, self._unwritten = self._unwritten, _Additions()
+        self._uncommitted.append(additions)
+        return _LINE_START + msgspec.json.encode(additions) + b"},\n"
+
+    def commit(self) -> None:
+        self._uncommitted = []
+
+    def roll_back(self) -> None:
+        """The lines since the last commit never reached the file."""
+        for additions in self._uncommitted:
+            self._stacks -= additions.stacks.keys()
+            self._sources -= additions.sources.keys()
+            for table, added in (
+                (self._strings, additions.strings),
+                (self._frames, additions.frames),
+            ):
+                for _ in added:
+                    table.popitem()
+        self.commit()
+
+    def _frame(self, frame: Frame) -> int:
+        function, file, line, source = frame
+        source_id = source.id if source and self._with_source else None
+        if (key := (function, file, line, source_id)) not in self._frames:
+            if source and source_id and source_id not in self._sources:
+                self._sources.add(source_id)
+                self._unwritten.sources[source_id] = source.text
+            self._frames[key] = len(self._frames)
+            self._unwritten.frames.append((self._string(function), self._string(file), *key[2:]))
+        return self._frames[key]
+
+    def _string(self, text: str) -> int:
+        if text not in self._strings:
+            self._strings[text] = len(self._strings)
+            self._unwritten.strings.append(text)
+        return self._strings[text]
+
+
+class StacksOfFile:
+    """Takes a file's text, a chunk at a time."""
+
+    def __init__(self) -> None:
+        self.stacks: dict[str, Stack] = {}
+        self._strings: list[str] = []
+        self._sources: dict[str, Source] = {}
+        self._frames: list[Frame] = []
+
+    def take_from(self, chunk: bytes) -> bytes:
+        """Returns the chunk's other lines. Raises ValueError or IndexError."""
+        others, *parts = (b"\n" + chunk).split(b"\n" + _LINE_START)
+        kept = [others]
+        for part in parts:
+            line, newline, rest = part.partition(b"\n")
+            self._add(msgspec.json.decode(line.removesuffix(b"},"), type=_Additions))
+            kept += newline, rest
+        return b"".join(kept)[1:]
+
+    def _add(self, additions: _Additions) -> None:
+        strings = self._strings
+        strings += additions.strings
+        self._sources |= {key: Source(text) for key, text in additions.sources.items()}
+        self._frames += (
+            Frame(strings[function], strings[file], line, self._sources.get(source or ""))
+            for function, file, line, source in additions.frames
+        )
+        for key, frames in additions.stacks.items():
+            self.stacks[key] = Stack(map(self._frames.__getitem__, frames), key)

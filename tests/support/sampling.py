@@ -1,0 +1,75 @@
+"""Programs to sample, the Pythons to run them on, and waiting for enough samples."""
+
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from profd.launch.environment import recording_environment
+from tests.support.host import until
+from tests.support.traces import Trace, require
+
+SAMPLERS = ("ebpf", "poll")
+
+
+def _other_pythons():
+    """One of each version from 3.10 on, from PATH and pyenv. profd is installed in none of them."""
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    places = [*pyenv.glob("versions/3.1*/bin"), *map(Path, os.get_exec_path())]
+    found = {}
+    for path in (path for place in places for path in place.glob("python3.1[0-9]")):
+        is_new = path.name not in found and not (path.parent.parent / "pyvenv.cfg").exists()
+        if is_new and subprocess.run([path, "-V"], capture_output=True).returncode == 0:
+            found[path.name] = path
+    return dict(sorted(found.items()))
+
+
+PYTHONS = {"own": Path(sys.executable), **_other_pythons()}
+
+
+def sampling_daemon(host, sampler, rate=500, **more):
+    daemon = host.daemon(sampler=sampler, sample_rate=rate, **more)
+    found = daemon.status()["sampler"]
+    require(found["backend"] == sampler, f"the {sampler} sampler: {found['reason']}")
+    return daemon
+
+
+def unmodified(host, source, python=sys.executable, name="script.py", wrapper=()):
+    """Starts a script that knows nothing of profd, as `profctl run` would."""
+    path = host.root / name
+    path.write_text(textwrap.dedent(source).lstrip("\n"), encoding="utf-8")
+    environment = recording_environment({}, host.socket, "job")
+    return host.spawn(*wrapper, python, path, env=environment)
+
+
+class Collector:
+    """Dumps until the samples so far are enough."""
+
+    def __init__(self, daemon):
+        self._daemon, self.paths, self.samples = daemon, [], []
+
+    def dump(self):
+        paths = self._daemon.dump()
+        self.paths += paths
+        self.samples += Trace(*paths).samples()
+        return self.samples
+
+    def wait_for(self, count, wanted=lambda sample: True):
+        def enough():
+            found = [sample for sample in self.dump() if wanted(sample)]
+            return len(found) >= count and found
+
+        return until(enough, f"{count} samples", timeout=150, pause=0.2)
+
+
+def inside(function, state="running"):
+    return lambda sample: function in sample.functions and sample.args["state"] == state
+
+
+def compile_c(host, name, source, *flags):
+    require(shutil.which("cc"), "a C compiler")
+    (host.root / f"{name}.c").write_text(textwrap.dedent(source))
+    host.run("cc", "-O1", "-o", name, f"{name}.c", *flags)
+    return host.root / name
