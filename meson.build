@@ -19,11 +19,14 @@ endif
 python = import('python').find_installation(pure: false)
 client_dir = python.get_install_dir() / 'profd' / 'client'
 
+symbols = meson.project_source_root() / 'clients/c/symbols.map'
+
 # One copy of the core serves every binding in a process, and is never unloaded.
 # The suffix gives it its soname without the symbolic links that a wheel cannot hold.
 core = shared_library(
   'profd',
   files(
+    'clients/c/control.c',
     'clients/c/declarations.c',
     'clients/c/describe.c',
     'clients/c/details.c',
@@ -32,6 +35,8 @@ core = shared_library(
     'clients/c/link.c',
     'clients/c/operators.c',
     'clients/c/ptracer.c',
+    'clients/c/public.c',
+    'clients/c/pushes.c',
     'clients/c/ring.c',
     'clients/c/session.c',
     'clients/c/table.c',
@@ -39,11 +44,33 @@ core = shared_library(
   ),
   name_suffix: 'so.1',
   c_args: ['-D_GNU_SOURCE', '-fno-semantic-interposition'],
-  link_args: ['-Wl,-z,nodelete'],
+  link_args: ['-Wl,-z,nodelete', '-Wl,--version-script=' + symbols],
+  link_depends: files('clients/c/symbols.map'),
   dependencies: dependency('threads'),
   gnu_symbol_visibility: 'hidden',
   install: true,
   install_dir: client_dir,
+)
+
+nvtx_headers = run_command(
+  python,
+  '-c',
+  'from importlib.metadata import distribution; print(distribution("nvidia-nvtx").locate_file(""))',
+  check: true,
+).stdout().strip() / 'nvidia/cu13/include'
+
+shared_module(
+  'profd-nvtx',
+  files('clients/nvtx/injection.c', 'clients/nvtx/payloads.c', 'clients/nvtx/registry.c'),
+  c_args: ['-D_GNU_SOURCE', '-isystem', nvtx_headers],
+  include_directories: 'clients/c',
+  link_with: core,
+  link_args: ['-Wl,-z,nodelete', '-Wl,-z,now'],
+  dependencies: dependency('threads'),
+  gnu_symbol_visibility: 'hidden',
+  install: true,
+  install_dir: client_dir,
+  install_rpath: '$ORIGIN',
 )
 
 python.extension_module(
@@ -54,6 +81,7 @@ python.extension_module(
     'profd/client/native/callers.c',
     'profd/client/native/json.c',
     'profd/client/native/lanes.c',
+    'profd/client/native/mirror.c',
     'profd/client/native/module.c',
     'profd/client/native/range.c',
     'profd/client/native/ready.c',
@@ -81,5 +109,7 @@ install_subdir(
   install_dir: python.get_install_dir(),
   exclude_directories: ['client/native'],
 )
+install_data('clients/c/include/profd.h', install_dir: client_dir / 'include')
+install_data('clients/perl/lib/Profd.pm', install_dir: client_dir / 'perl')
 install_subdir('systemd', install_dir: python.get_install_dir() / 'profd')
 install_data('config.toml', install_dir: python.get_install_dir() / 'profd' / 'systemd')

@@ -1,28 +1,21 @@
 """What a range costs the traced program, while a real daemon records it."""
 
 import json
-import os
-import shutil
-import sqlite3
 import sys
-from contextlib import closing
 from pathlib import Path
 
 from benchmarks.range_loops import PASSES, ROUNDS
 from benchmarks.report import show
+from tests.support.native import NSYS, nsys_query, run_under_nsys
 
 LOOPS = Path(__file__).with_name("range_loops.py")
 
 
-def _under_nsys(host, nsys):
-    result = host.run(
-        *(nsys, "profile", "-t", "nvtx", "-s", "none", "--cpuctxsw=none", "--export=sqlite"),
-        *("-o", "nsys", sys.executable, LOOPS, "nvtx"),
-    )
-    with closing(sqlite3.connect(host.root / "nsys.sqlite")) as database:
-        (recorded,) = database.execute("select count(*) from NVTX_EVENTS").fetchone()
+def _under_nsys(host):
+    output = run_under_nsys(host, sys.executable, LOOPS, "nvtx")
+    ((recorded,),) = nsys_query(host, "select count(*) from NVTX_EVENTS")
     assert recorded >= 2 * PASSES * ROUNDS, f"this nsys recorded only {recorded} ranges"
-    return json.loads(next(line for line in result.stdout.splitlines() if line.startswith("{")))
+    return json.loads(next(line for line in output.splitlines() if line.startswith("{")))
 
 
 def measure(host):
@@ -39,10 +32,10 @@ def measure(host):
     show("  an empty async context manager", ns["empty async"], "ns")
     show("  profd against it", ns["range async"] / ns["empty async"], "x", at_most=1)
 
-    if not (nsys := os.environ.get("NSYS") or shutil.which("nsys")):
+    if not NSYS:
         print("  not measured: nvtx under Nsight Systems. Put nsys on PATH, or set NSYS")
         return
-    ns |= _under_nsys(host, nsys)
+    ns |= _under_nsys(host)
     show("nvtx.annotate under Nsight Systems", ns["annotate"], "ns")
     show("  profd is cheaper by", ns["annotate"] / ns["range"], "x", at_least=5)
     show("  the object reused", ns["annotate reused"], "ns")

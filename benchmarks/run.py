@@ -5,11 +5,12 @@ import platform
 import sys
 from contextlib import closing
 
-from benchmarks import idle, ranges, sampler, throughput
+from benchmarks import c_ranges, idle, ranges, sampler, throughput
 from tests.support.host import Host
 
 PARTS = {
     "ranges": ranges.measure,
+    "c": c_ranges.measure,
     "throughput": throughput.measure,
     "idle": idle.measure,
     "sampler": sampler.measure,

@@ -15,7 +15,8 @@ PROGRAM = """
     import json, re
     RECORD = {"text": "profd " * 20, "numbers": list(range(50))}
     def parse(text): return len(re.findall(r"\\w+", json.loads(text)["text"]))
-    def work(): return sum(parse(json.dumps(RECORD)) + sum(x * x for x in range(50)) for _ in range(20))
+    def one(): return parse(json.dumps(RECORD)) + sum(x * x for x in range(50))
+    def work(): return sum(one() for _ in range(20))
     def nested(depth, function): return nested(depth - 1, function) if depth else function()
     def helper():
         while True: work(); time.sleep(0.05)

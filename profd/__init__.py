@@ -1,6 +1,6 @@
 """profd: the flight recorder for GPU hosts."""
 
-from profd.client import _native, watch
+from profd.client import _native, tools, watch
 from profd.client._native import (
     counter,
     end_range,
@@ -17,11 +17,14 @@ from profd.client._native import (
 from profd.errors import Error
 
 watch.start(_native.task_hints())
+tools.mirror_to_attached()
 
 TYPE_CHECKING = False  # spares every traced program the import of typing
 if TYPE_CHECKING:
     from profd import aio
     from profd.api import dump, set_config, start, status, stop
+    from profd.client.cuda import cuda_profiler_start, cuda_profiler_stop
+    from profd.client.objects import Counter, Domain, Event, Frame, Marker, Task
 else:
 
     def __getattr__(name):
@@ -30,19 +33,29 @@ else:
         if name == "aio":
             return import_module("profd.aio")
         if name in __all__:
-            return getattr(import_module("profd.api"), name)
+            home = "client.cuda" if name.startswith("cuda_") else "api"
+            home = "client.objects" if name.istitle() else home
+            return getattr(import_module(f"profd.{home}"), name)
         raise AttributeError(f"module 'profd' has no attribute {name!r}")
 
     def __dir__():
         return __all__
 
 
-del TYPE_CHECKING, _native, watch
+del TYPE_CHECKING, _native, tools, watch
 
 __all__ = [
+    "Counter",
+    "Domain",
     "Error",
+    "Event",
+    "Frame",
+    "Marker",
+    "Task",
     "aio",
     "counter",
+    "cuda_profiler_start",
+    "cuda_profiler_stop",
     "dump",
     "end_range",
     "mark",

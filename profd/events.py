@@ -48,6 +48,7 @@ class Loss(Enum):
     clipped = "a name, args, a stack or source were past their limit, and were cut or left out"
     bad_frame = "a client sent a message that was wrong; its error reply says why"
     queue_full = "a client sent frames faster than they could be written"
+    not_sent = "a client dropped frames rather than wait, as the daemon was away or slow"
     corrupt_ring = "a program overwrote its shared memory, and was cut off"
     ring_gone = "a program ended while the daemon was away, and its last events went with it"
     samples_full = "stacks were sampled faster than they could be written; lower sample_rate"

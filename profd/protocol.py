@@ -65,6 +65,10 @@ class ProcessInfo(Event, tag="process"):
     job: Key | None = None
 
 
+class Lost(Event, kw_only=True, tag="lost"):
+    count: Annotated[int, msgspec.Meta(ge=1, le=2**32)]
+
+
 class Attach(Message, tag="attach"):
     """Comes with the descriptor of the sender's shared memory."""
 
@@ -114,7 +118,7 @@ class OpenTrace(Request, tag="open_trace"):
     path: str
 
 
-Inbound = (RangeStart | RangeStop | Mark | Counter | Step | ProcessInfo | Attach | Wake) | (
+Inbound = (RangeStart | RangeStop | Mark | Counter | Step | ProcessInfo | Lost | Attach | Wake) | (
     Start | Stop | Dump | Status | Stacks | Configure | ListTraces | OpenTrace
 )
 

@@ -4,10 +4,12 @@ import json
 import re
 import shutil
 import sys
+import typing
 from pathlib import Path
 
 import pytest
 
+from profd import protocol
 from profd.cli.main import COMMANDS
 from profd.events import Loss
 from profd.sources.gpu.report import UNITS
@@ -36,6 +38,14 @@ def test_the_socat_example(host, daemon):
     (script,) = blocks("docs/frames.md", "sh")
     trace = Trace(*json.loads(host.run("sh", "-c", script).stdout)["paths"])
     assert (trace.outline(), trace.counter("queue")) == ([("conv", 0), ("saved", 0)], [12])
+
+
+def test_the_bytes_of_a_frame_and_every_type_are_documented():
+    text = page("docs/frames.md")
+    assert protocol.frame(protocol.Step()).hex(" ") in " ".join(text.split())
+    for message in typing.get_args(protocol.Inbound):
+        names = [message.__struct_config__.tag, *message.__struct_fields__]
+        assert [name for name in names if f"`{name}`" not in text and name != "path"] == []
 
 
 def test_every_command_counter_and_cause_of_loss_is_documented():

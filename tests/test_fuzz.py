@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -196,6 +197,21 @@ def ring_image():
         (layout.RING_AT, 6000)
     ] * 4
     return image, places
+
+
+def test_the_first_version_of_shared_memory_is_still_read(tmp_path, ring_image):
+    image = bytearray(ring_image[0])
+    del image[0xA14000 : layout.RING_AT]
+    image[8] = 1
+    ring = np.frombuffer(image, "u4", offset=0xA14000).reshape(-1, 12)
+    ring[(ring[:, 2] == layout.Detail.STACK << 24 | 4), 2] = 99 << 24 | 4  # it has no stacks
+    with open(os.memfd_create("old", os.MFD_ALLOW_SEALING), "r+b", buffering=0) as file:
+        file.write(image)
+        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        client = RingClient(*NOBODY, Ring(file.fileno()), 0)
+    trace = write(tmp_path / "old.json", drain(client, 10**6))
+    assert (len(trace.ranges()), len(trace.marks()), client.failure) == (25, 12, None)
+    assert client.program.proof is None and trace.call_sites() == {}
 
 
 WORDS = (

@@ -10,11 +10,11 @@ import pytest
 
 from tests.support import core
 from tests.support.host import BIN, until
+from tests.support.native import compile_c
 from tests.support.sampling import (
     PYTHONS,
     SAMPLERS,
     Collector,
-    compile_c,
     inside,
     sampling_daemon,
     unmodified,

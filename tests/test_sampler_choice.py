@@ -10,10 +10,10 @@ from profd import protocol
 from profd.sources.stacks.schedule import BUDGET, Schedule, fair_share
 from tests.support import users
 from tests.support.host import BIN, until
+from tests.support.native import compile_c
 from tests.support.sampling import (
     SAMPLERS,
     Collector,
-    compile_c,
     inside,
     sampling_daemon,
 )

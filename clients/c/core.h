@@ -50,6 +50,7 @@ enum { PROFD_MAX_NAME = 1024, PROFD_MAX_GROUP = 128, PROFD_MAX_DETAILS = 16384 }
 enum profd_loss { PROFD_RING_FULL, PROFD_TOO_MANY_OPEN, PROFD_BAD_CALL, PROFD_CLIPPED };
 
 enum profd_placement { PROFD_NESTED, PROFD_OWN_TRACK };
+enum profd_scope { PROFD_THREAD, PROFD_PROCESS, PROFD_GLOBAL };
 
 /* A thread or a task: the ranges of one lane nest. */
 typedef struct profd_lane profd_lane;
@@ -63,6 +64,7 @@ PROFD_EXPORT void profd_core_connect(void);
 /* The same, but only in a process that has something to hand over. */
 PROFD_EXPORT void profd_core_reconnect(void);
 PROFD_EXPORT void profd_core_pause(bool paused);
+PROFD_EXPORT bool profd_core_is_paused(void);
 PROFD_EXPORT void profd_core_count_loss(enum profd_loss cause);
 
 /* A fact that holds for this process and those that it forks. It does not connect by itself.
@@ -73,6 +75,7 @@ PROFD_EXPORT profd_stack profd_core_frame(profd_stack caller, profd_text functio
                                           uint32_t line);
 
 PROFD_EXPORT void profd_core_name_thread(profd_text name);
+PROFD_EXPORT void profd_core_name_other_thread(uint32_t tid, profd_text name);
 PROFD_EXPORT profd_lane *profd_core_thread_lane(void);
 PROFD_EXPORT profd_lane *profd_core_new_task_lane(void);
 PROFD_EXPORT void profd_core_free_task_lane(profd_lane *lane);
@@ -84,11 +87,21 @@ PROFD_EXPORT profd_handle profd_core_begin(profd_lane *lane, enum profd_placemen
 PROFD_EXPORT void profd_core_annotate(profd_handle range, profd_text details);
 /* `lane` is the caller's, which need not be the one that the range began on. */
 PROFD_EXPORT void profd_core_end(profd_lane *lane, profd_handle range);
-PROFD_EXPORT void profd_core_push(profd_lane *lane, const profd_label *label, profd_text details);
-PROFD_EXPORT void profd_core_pop(profd_lane *lane);
+/* While it is open: its name, an operator's unique one. No data if it is not being recorded. */
+PROFD_EXPORT profd_text profd_core_name_of(profd_handle range);
+
+/* A lane has a stack of pushed ranges for each value of `stack`. */
+typedef struct {
+    profd_handle range;
+    int level; /* from 0; -1 for a pop with no push */
+} profd_pushed;
+PROFD_EXPORT profd_pushed profd_core_push(profd_lane *lane, const void *stack,
+                                          const profd_label *label, profd_text details);
+PROFD_EXPORT profd_pushed profd_core_pop(profd_lane *lane, const void *stack, profd_text details);
 
 PROFD_EXPORT void profd_core_step(profd_lane *lane);
-PROFD_EXPORT void profd_core_mark(const profd_label *label, profd_text details);
+PROFD_EXPORT void profd_core_mark(enum profd_scope scope, const profd_label *label,
+                                  profd_text details);
 PROFD_EXPORT void profd_core_counter(const profd_label *label, double value);
 
 #endif

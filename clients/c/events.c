@@ -1,11 +1,10 @@
 /* Ranges, steps, marks and counters. A range lives in a slot while open, then moves to the ring. */
-#include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "internal.h"
+#include "writer.h"
 
 enum { KEPT_DETAILS_CAPACITY = 512 };
 
@@ -137,54 +136,28 @@ void profd_core_end(profd_lane *lane, profd_handle range) {
     link_check_if_due(session, event.end);
 }
 
-void profd_core_push(profd_lane *lane, const profd_label *label, profd_text details) {
-    if (!recording_thread()) return;
-    if (!lane->pushes_dropped && handles_push(&lane->pushed, 0, SLOT_COUNT)) {
-        lane->pushed.items[lane->pushed.count - 1] =
-            profd_core_begin(lane, PROFD_NESTED, label, details);
-    } else {
-        lane->pushes_dropped++;
-        profd_core_count_loss(PROFD_TOO_MANY_OPEN);
-    }
-}
-
-void profd_core_pop(profd_lane *lane) {
-    if (lane->pushes_dropped)
-        lane->pushes_dropped--;
-    else if (lane->pushed.count)
-        profd_core_end(lane, lane->pushed.items[--lane->pushed.count]);
-    else
-        profd_core_count_loss(PROFD_BAD_CALL);
-}
-
-/* No one can pop them once their thread or task is gone, and their slots would never come back. */
-void abandon_pushed(profd_lane *lane) {
-    uint32_t unfinished = PROFD_DETAIL_UNFINISHED << 24;
-    while (lane->pushed.count) {
-        profd_handle range = lane->pushed.items[--lane->pushed.count];
-        profd_core_annotate(range, (profd_text){(const char *)&unfinished, sizeof unfinished});
-        profd_core_end(lane, range);
-    }
+profd_text profd_core_name_of(profd_handle range) {
+    struct session *session = existing_session();
+    if (!session || !is_open(session, range) || session->shared->slots[handle_slot(range)].hidden)
+        return (profd_text){0};
+    return open_range_name(session, handle_slot(range));
 }
 
 /* A step need not nest with the ranges around it, so it has a track of its own. */
 void profd_core_step(profd_lane *lane) {
     struct session *session = ensure_session();
     if (!session) return;
-    struct {
-        uint32_t header;
-        char text[32];
-    } arg;
-    int size =
-        snprintf(arg.text, sizeof arg.text, "\"step\"%c%" PRIu64, 0, ADD(session->step_count, 1));
-    arg.header = PROFD_DETAIL_ARG << 24 | (uint32_t)size;
-    profd_text details = {(const char *)&arg, sizeof arg.header + (size_t)size};
+    char data[40];
+    struct writer out = {.data = data, .capacity = sizeof data};
+    size_t start = begin_arg(&out, PROFD_TEXT("step"));
+    put_unsigned(&out, ADD(session->step_count, 1));
+    end_item(&out, start, PROFD_DETAIL_ARG);
     profd_label label = {
         .name = PROFD_TEXT("step"), .category = PROFD_TEXT("step"), .color = PROFD_NO_COLOR};
 
     restart_operator_counts(session, lane);
     profd_core_end(NULL, atomic_exchange(&session->step, 0));
-    profd_handle next = profd_core_begin(lane, PROFD_OWN_TRACK, &label, details);
+    profd_handle next = profd_core_begin(lane, PROFD_OWN_TRACK, &label, written(&out));
     profd_core_end(NULL, atomic_exchange(&session->step, next)); /* another thread's, in a race */
 }
 
@@ -201,8 +174,9 @@ static void write_instant(struct event event, const profd_label *label, profd_te
     link_check_if_due(thread->session, event.start);
 }
 
-void profd_core_mark(const profd_label *label, profd_text details) {
-    write_instant((struct event){.kind = KIND_MARK, .track = TRACK_THREAD}, label, details);
+void profd_core_mark(enum profd_scope scope, const profd_label *label, profd_text details) {
+    static const uint8_t TRACKS[] = {TRACK_THREAD, TRACK_PROCESS, TRACK_GLOBAL};
+    write_instant((struct event){.kind = KIND_MARK, .track = TRACKS[scope]}, label, details);
 }
 
 void profd_core_counter(const profd_label *label, double value) {

@@ -64,7 +64,7 @@ struct session {
     struct descriptor memory;
     uint64_t capacity, first_id;
     struct link link;
-    atomic_bool has_events;
+    atomic_bool has_events, has_named_others;
     _Atomic profd_handle step;
     _Atomic uint64_t step_count;
 
@@ -82,13 +82,21 @@ struct handles {
     uint32_t count, capacity;
 };
 
+struct pushes {
+    struct push {
+        const void *stack;
+        profd_pushed pushed;
+    } *items;
+    uint32_t count, capacity;
+    uint64_t dropped;
+};
+
 struct profd_lane {
     uint32_t task; /* 0 for a thread */
     uint64_t last_stamp;
     /* An entry counts only while its slot holds its id, so others need never touch the lane. */
     struct handles nested;
-    struct handles pushed;
-    uint64_t pushes_dropped;
+    struct pushes pushes;
     struct tally *roots; /* operators with no parent */
     uint64_t roots_pass;
 };
@@ -134,6 +142,9 @@ size_t ring_bytes_wanted(void);
 bool descriptor_adopt(struct descriptor *descriptor, int number);
 void descriptor_close(struct descriptor *descriptor);
 void link_init(struct link *link);
+/* Tries each place in turn. */
+bool find_daemon(const struct link *link, bool (*reach)(void *context, const char *path),
+                 void *context);
 void link_check(struct session *session);
 void link_wake(struct session *session);
 
@@ -148,6 +159,8 @@ struct thread *recording_thread(void); /* NULL if there is no session to be had 
 uint64_t take_id(struct thread *thread);
 int take_slot(struct thread *thread); /* -1 if all are in use */
 void release_slot(struct thread *thread, uint32_t slot);
+/* Makes room for one more of an array's items. Returns the array, or NULL. */
+void *with_room(void *items, uint32_t count, uint32_t *capacity, size_t item_size);
 bool handles_push(struct handles *stack, profd_handle range, uint32_t limit);
 
 /* table.c */
@@ -173,7 +186,7 @@ size_t pack_label(struct session *session, const profd_label *label, profd_text 
                   union packed_label *packed);
 uint32_t intern_label(struct session *session, const profd_label *label,
                       const union packed_label *packed, size_t size);
-profd_text label_name(const void *packed);
+profd_text open_range_name(struct session *session, uint32_t slot);
 
 /* details.c */
 bool details_add_label(struct buffer *details, const union packed_label *packed, size_t size);
@@ -188,7 +201,7 @@ profd_text name_operator(struct session *session, profd_lane *lane, profd_handle
 void restart_operator_counts(struct session *session, profd_lane *lane);
 void restart_root_counts(void);
 
-/* events.c */
+/* pushes.c */
 void abandon_pushed(profd_lane *lane);
 
 /* ring.c */

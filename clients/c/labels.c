@@ -38,11 +38,14 @@ size_t pack_label(struct session *session, const profd_label *label, profd_text 
     return pad(packed, out);
 }
 
-profd_text label_name(const void *packed) {
+profd_text open_range_name(struct session *session, uint32_t slot) {
+    uint32_t offset = session->shared->slots[slot].event.label;
+    const char *packed = offset == LABEL_INLINE ? details_label(&session->open[slot].details)
+                                                : session->shared->labels + offset;
     struct label label;
     memcpy(&label, packed, sizeof label);
     size_t before = sizeof label + label.domain_size + label.category_size + label.op_size;
-    return (profd_text){(const char *)packed + before, label.name_size};
+    return (profd_text){packed + before, label.name_size};
 }
 
 uint32_t intern_label(struct session *session, const profd_label *label,

@@ -70,7 +70,8 @@ static bool send_frame(int socket, profd_text frame, const int *descriptor) {
     return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL) == (ssize_t)frame.size;
 }
 
-static bool attach(struct session *session, const char *path) {
+static bool attach(void *context, const char *path) {
+    struct session *session = context;
     struct link *link = &session->link;
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     strcpy(address.sun_path, path);
@@ -89,13 +90,16 @@ static bool attach(struct session *session, const char *path) {
     return true;
 }
 
-static bool attach_to_user_daemon(struct session *session) {
-    const char *folder = session->link.user_folder;
+bool find_daemon(const struct link *link, bool (*reach)(void *context, const char *path),
+                 void *context) {
+    if (link->path_is_given) return reach(context, link->given_path);
+    const char *folder = link->user_folder;
     char path[SOCKET_PATH_SIZE];
     struct stat status;
-    return !lstat(folder, &status) && S_ISDIR(status.st_mode) && status.st_uid == geteuid() &&
-           snprintf(path, sizeof path, "%s/profd.sock", folder) < (int)sizeof path &&
-           attach(session, path);
+    bool is_own = !lstat(folder, &status) && S_ISDIR(status.st_mode) &&
+                  status.st_uid == geteuid() &&
+                  snprintf(path, sizeof path, "%s/profd.sock", folder) < (int)sizeof path;
+    return (is_own && reach(context, path)) || reach(context, "/run/profd/profd.sock");
 }
 
 static bool is_connected(struct link *link) {
@@ -106,10 +110,7 @@ static bool is_connected(struct link *link) {
 static void reconnect(struct session *session) {
     descriptor_close(&session->link.socket);
     if (!is_ours(&session->memory) || session->shared->header.switches & SWITCH_RETIRED) return;
-    if (session->link.path_is_given)
-        attach(session, session->link.given_path);
-    else if (!attach_to_user_daemon(session))
-        attach(session, "/run/profd/profd.sock");
+    find_daemon(&session->link, attach, session);
 }
 
 void link_check(struct session *session) {

@@ -67,12 +67,6 @@ static struct tally **root_tally(profd_lane *lane) {
     return &lane->roots;
 }
 
-static profd_text open_range_name(struct session *session, uint32_t slot) {
-    uint32_t label = session->shared->slots[slot].event.label;
-    return label_name(label == LABEL_INLINE ? details_label(&session->open[slot].details)
-                                            : session->shared->labels + label);
-}
-
 static char *append(char *out, const char *limit, profd_text text) {
     text = clip_text(text, (size_t)(limit - out));
     return mempcpy(out, text.data, text.size);

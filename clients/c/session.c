@@ -120,6 +120,8 @@ void profd_core_pause(bool pause) {
     if (session) STORE(session->shared->header.paused, pause, relaxed);
 }
 
+bool profd_core_is_paused(void) { return LOAD(paused, relaxed); }
+
 void profd_core_count_loss(enum profd_loss cause) {
     struct session *session = ensure_session();
     if (session) count_loss(session, cause);

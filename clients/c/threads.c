@@ -16,7 +16,7 @@ static _Atomic uint32_t task_count;
 
 static void clear_lane(profd_lane *lane) {
     free(lane->nested.items);
-    free(lane->pushed.items);
+    free(lane->pushes.items);
     free(lane->roots);
     *lane = (profd_lane){0};
 }
@@ -36,14 +36,27 @@ static int take_thread_entry(struct session *session) {
     return found;
 }
 
-static void publish_name(struct thread *thread, profd_text name) {
-    if (thread->entry < 0) return;
-    struct thread_entry *entry = &thread->session->shared->threads[thread->entry];
+/* That of a live thread, or one that was named before it joined. -1 if there is none. */
+static int entry_of(struct session *session, uint32_t tid) {
+    int found = -1;
+    pthread_mutex_lock(&session->lock);
+    for (int entry = 0; entry < THREAD_COUNT; entry++)
+        if (session->thread_entry_taken[entry] && session->shared->threads[entry].tid == tid)
+            found = entry;
+    pthread_mutex_unlock(&session->lock);
+    return found;
+}
+
+static void publish_name(struct session *session, int index, uint32_t tid, profd_text name) {
+    if (index < 0) return;
+    struct thread_entry *entry = &session->shared->threads[index];
     name = clip_text(name, sizeof entry->name);
+    pthread_mutex_lock(&session->lock);
     entry->tid = 0;
     memset(entry->name, 0, sizeof entry->name);
     memcpy(entry->name, name.data, name.size);
-    entry->tid = thread->tid;
+    entry->tid = tid;
+    pthread_mutex_unlock(&session->lock);
 }
 
 static void join_session(struct thread *thread, struct session *session) {
@@ -55,9 +68,12 @@ static void join_session(struct thread *thread, struct session *session) {
     thread->tid = (uint32_t)syscall(SYS_gettid);
     thread->spare_count = 0;
     thread->next_id = thread->last_id = 0;
-    thread->entry = take_thread_entry(session);
-    prctl(PR_GET_NAME, name);
-    publish_name(thread, (profd_text){name, strlen(name)});
+    thread->entry = session->has_named_others ? entry_of(session, thread->tid) : -1;
+    if (thread->entry < 0) {
+        thread->entry = take_thread_entry(session);
+        prctl(PR_GET_NAME, name);
+        publish_name(session, thread->entry, thread->tid, (profd_text){name, strlen(name)});
+    }
     pthread_setspecific(exit_key, thread);
     errno = saved_errno;
 }
@@ -123,22 +139,33 @@ void release_slot(struct thread *thread, uint32_t slot) {
     pthread_mutex_unlock(&session->lock);
 }
 
+void *with_room(void *items, uint32_t count, uint32_t *capacity, size_t item_size) {
+    if (count < *capacity) return items;
+    uint32_t larger = count ? 2 * count : 8;
+    if ((items = realloc(items, larger * item_size))) *capacity = larger;
+    return items;
+}
+
 bool handles_push(struct handles *stack, profd_handle range, uint32_t limit) {
     if (stack->count == limit) return false;
-    if (stack->count == stack->capacity) {
-        uint32_t capacity = stack->capacity ? 2 * stack->capacity : 8;
-        profd_handle *items = realloc(stack->items, capacity * sizeof *items);
-        if (!items) return false;
-        stack->items = items;
-        stack->capacity = capacity;
-    }
-    stack->items[stack->count++] = range;
+    profd_handle *items = with_room(stack->items, stack->count, &stack->capacity, sizeof range);
+    if (!items) return false;
+    stack->items = items;
+    items[stack->count++] = range;
     return true;
 }
 
 void profd_core_name_thread(profd_text name) {
     struct thread *thread = recording_thread();
-    if (thread) publish_name(thread, name);
+    if (thread) publish_name(thread->session, thread->entry, thread->tid, name);
+}
+
+void profd_core_name_other_thread(uint32_t tid, profd_text name) {
+    struct session *session = ensure_session();
+    if (!session || !tid) return;
+    session->has_named_others = true;
+    int entry = entry_of(session, tid);
+    publish_name(session, entry < 0 ? take_thread_entry(session) : entry, tid, name);
 }
 
 profd_lane *profd_core_thread_lane(void) { return &this_thread.lane; }

@@ -21,6 +21,7 @@ COMMANDS = {
     "config": "Show or change settings",
     "list": "List the jobs in the traces",
     "export": "Join a job or a time window into one file",
+    "locate": "Print the paths and flags that C, NVTX and Perl programs need",
     "doctor": "Check what works on this host, and how to fix the rest",
     "install-service": "Install and start the systemd units",
 }

@@ -18,7 +18,7 @@ from profd import config, control, protocol
 from profd.cli.terminal import note
 from profd.errors import Error, UsageError
 from profd.launch import child
-from profd.launch.environment import choose_job, recording_environment, variables_for
+from profd.launch.environment import NVTX_LIBRARY, choose_job, recording_environment, variables_for
 from profd.launch.private_daemon import private_daemon
 from profd.text import count
 from profd.units import about_duration
@@ -137,6 +137,8 @@ def run(arguments: argparse.Namespace) -> None:
     variables, for_daemon = _split_settings(arguments.set)
     environment = {**os.environ, **variables}
     job = choose_job(environment)
+    if (tool := environment.get("NVTX_INJECTION64_PATH")) and Path(tool).name != NVTX_LIBRARY.name:
+        note(f"NVTX ranges will go to {tool}, not to profd: NVTX_INJECTION64_PATH is set")
     output = _output_path(arguments.output, job) if arguments.output else None
 
     with ExitStack() as stack:

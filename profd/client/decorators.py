@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+_IS_PROFD_WRAPPER = True  # so that stacks end at the callers of this file
+
 TYPE_CHECKING = False  # spares every traced program the import of typing
 if TYPE_CHECKING:
     from collections.abc import AsyncGenerator, Callable, Generator

@@ -14,7 +14,7 @@ from profd.daemon import layout
 from profd.daemon.layout import Declaration
 from profd.daemon.ring import Ring
 from profd.sources.stacks.interpreter import Interpreter
-from profd.sources.stacks.program import Sources, with_sources
+from profd.sources.stacks.program import Sources
 from profd.stacks import MOST_FRAMES, Frame, Source, Stack
 
 _MOST_DECLARATIONS = 8192
@@ -28,8 +28,8 @@ _loaded: defaultdict[int, WeakValueDictionary[bytes, Source]] = defaultdict(Weak
 _loading = threading.Lock()
 
 
-def no_sources(file: str) -> None:
-    return None
+def no_sources(frame: Frame) -> Frame:
+    return frame
 
 
 class _Sources:
@@ -38,12 +38,20 @@ class _Sources:
     def __init__(self, ring: Ring, uid: int, places: dict[str, tuple[int, int]]) -> None:
         self._ring, self._uid, self._places = ring, uid, places
         self._found: dict[str, Source | None] = {}
+        self._frames: dict[Frame, Frame] = {}
         self.refused = 0
 
-    def __call__(self, file: str) -> Source | None:
-        if file in self._places and file not in self._found:
+    def __call__(self, frame: Frame) -> Frame:
+        function, file, line, _ = frame
+        if file not in self._places:
+            return frame
+        if file not in self._found:
             self._found[file] = self._load(self._ring.declared(*self._places[file]))
-        return self._found.get(file)
+        if not (found := self._frames.get(frame)):
+            if len(self._frames) > _MOST_REMEMBERED_FRAMES // 10:
+                self._frames = {}
+            found = self._frames[frame] = Frame(function, file, line, self._found[file])
+        return found
 
     def _load(self, data: bytes) -> Source | None:
         key = blake2b(data).digest()
@@ -102,7 +110,7 @@ class Declarations:
             frames = self._frames(innermost)
             self._credit -= len(frames)
             self._remembered_frames += len(frames) + 4
-            self._stacks[innermost] = with_sources(frames, sources)
+            self._stacks[innermost] = Stack(map(sources, frames))
         return self._stacks[innermost]
 
     def _frames(self, offset: int) -> list[Frame]:

@@ -45,6 +45,9 @@ class FrameClient(Client):
 
     def take(self, frame: protocol.Event) -> None:
         """Raises ValueError."""
+        if isinstance(frame, protocol.Lost):
+            self.lose(Loss.not_sent, frame.count)
+            return
         if not isinstance(frame, protocol.ProcessInfo):
             self._pairing.take(frame)
             return
@@ -58,9 +61,9 @@ class FrameClient(Client):
         self._pairing.end_step(time.monotonic_ns())
         super().end(at)
 
-    def lose(self, cause: Loss) -> None:
+    def lose(self, cause: Loss, count: int = 1) -> None:
         with self._lock:
-            self._unreported[cause] += 1
+            self._unreported[cause] += count
 
     def _enqueue(self, event: Event) -> None:
         with self._lock:

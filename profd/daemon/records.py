@@ -78,7 +78,8 @@ def _parse_details(text: bytes) -> _Parsed:
             stack = int.from_bytes(text[start : start + 4], "little")
         elif tag in flows:
             flows[tag].append(text[start:at].decode(errors="replace"))
-    values = _decode_args(b"{%b}" % b",".join(args).replace(b"\0", b":")) if args else {}
+    members = b",".join(args).replace(b"\0", b":").decode(errors="replace")  # C checks no UTF-8
+    values = _decode_args(f"{{{members}}}") if args else {}
     if stack:
         values = rename(values, STACK_ARGS)
     details = make_details(values, flows[Detail.FLOW_OUT], flows[Detail.FLOW_IN])

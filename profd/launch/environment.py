@@ -8,9 +8,12 @@ from pathlib import Path
 
 from profd import identity
 from profd.client import _native
+from profd.client.tools import OWN_NVTX_LIBRARY
 
 # The installed package, even where a checkout's sources shadow it.
 INSTALLED = Path(_native.__file__).parent.parent
+CLIENT = INSTALLED / "client"
+NVTX_LIBRARY = CLIENT / OWN_NVTX_LIBRARY
 
 
 def choose_job(environment: Mapping[str, str]) -> str:
@@ -29,5 +32,6 @@ def recording_environment(base: Mapping[str, str], socket: Path, job: str) -> di
         "PROFD_SOCKET": str(socket.absolute()),
         "PROFD_JOB": job,
         "PYTHONPATH": os.pathsep.join([startup, *(entry for entry in others if entry != startup)]),
-        "_PROFD_LIBRARY": str(INSTALLED / "client/libprofd.so.1"),
+        "_PROFD_LIBRARY": str(CLIENT / "libprofd.so.1"),
+        "NVTX_INJECTION64_PATH": base.get("NVTX_INJECTION64_PATH") or str(NVTX_LIBRARY),
     }

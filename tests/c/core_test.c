@@ -70,11 +70,11 @@ static void *produce(void *number) {
         sprintf(name, "request %d %d", (int)(intptr_t)number, pass);
         profd_label unique = label(name, "operator"), conv = label("conv", "operator");
         profd_handle outer = profd_core_begin(lane, PROFD_NESTED, &unique, arg(buffer, "a", 3));
-        profd_core_push(pass % 2 ? lane : task, &conv, PROFD_NO_TEXT);
+        profd_core_push(pass % 2 ? lane : task, NULL, &conv, PROFD_NO_TEXT);
         profd_core_annotate(outer, arg(buffer, "a", pass % 480));
-        profd_core_mark(&unique, arg(buffer, "b", 1));
+        profd_core_mark(PROFD_THREAD, &unique, arg(buffer, "b", 1));
         profd_core_counter(&conv, pass);
-        profd_core_pop(pass % 2 ? lane : task);
+        profd_core_pop(pass % 2 ? lane : task, NULL, PROFD_NO_TEXT);
         profd_core_end(lane, outer);
         profd_handle mine = profd_core_begin(lane, PROFD_OWN_TRACK, &conv, PROFD_NO_TEXT);
         profd_core_end(lane, atomic_exchange(&handed_over, mine));
@@ -102,8 +102,8 @@ static void test_pushes_past_the_limit_still_pair_with_their_pops(void) {
     profd_lane *lane = profd_core_thread_lane();
     profd_label deep = label("deep", "operator");
     uint64_t before = accounted_for();
-    for (int i = 0; i < SLOT_COUNT + 100; i++) profd_core_push(lane, &deep, PROFD_NO_TEXT);
-    for (int i = 0; i < SLOT_COUNT + 100; i++) profd_core_pop(lane);
+    for (int i = 0; i < SLOT_COUNT + 100; i++) profd_core_push(lane, NULL, &deep, PROFD_NO_TEXT);
+    for (int i = 0; i < SLOT_COUNT + 100; i++) profd_core_pop(lane, NULL, PROFD_NO_TEXT);
     assert(open_slots() == 1 && !shared->header.lost[PROFD_BAD_CALL]);
     assert(accounted_for() - before + shared->header.lost[PROFD_TOO_MANY_OPEN] == SLOT_COUNT + 100);
 }
@@ -116,8 +116,9 @@ static void test_sizes_at_and_past_the_limits(void) {
     huge.domain = huge.name;
     profd_handle range = profd_core_begin(lane, PROFD_NESTED, &huge, PROFD_NO_TEXT);
     memset(text, 'x', sizeof text - 1);
-    for (int i = 0; i < 3; i++) profd_core_push(lane, &huge, arg(buffer, "a", sizeof buffer - 16));
-    for (int i = 0; i < 3; i++) profd_core_pop(lane);
+    for (int i = 0; i < 3; i++)
+        profd_core_push(lane, NULL, &huge, arg(buffer, "a", sizeof buffer - 16));
+    for (int i = 0; i < 3; i++) profd_core_pop(lane, NULL, PROFD_NO_TEXT);
     for (char key[] = "a"; *key < 'z'; ++*key) profd_core_annotate(range, arg(buffer, key, 4000));
     profd_core_end(lane, range);
     profd_core_end(lane, range);
@@ -132,7 +133,7 @@ static void test_a_child_has_its_own_memory(void) {
     profd_handle inherited = profd_core_begin(lane, PROFD_NESTED, &name, PROFD_NO_TEXT);
     int status;
     if (!fork()) {
-        profd_core_mark(&name, PROFD_NO_TEXT);
+        profd_core_mark(PROFD_THREAD, &name, PROFD_NO_TEXT);
         profd_core_end(lane, inherited);
         struct header *own = &existing_session()->shared->header;
         _exit(own->head != 1 || own->lost[PROFD_BAD_CALL] || own->pid != (uint64_t)getpid());

@@ -121,6 +121,7 @@ class Host:
             "PROFD_",
             "XDG_",
             "KUBERNETES_",
+            "NVTX_",
             *identity.RANK_VARIABLES,
             *identity.JOB_VARIABLES,
         )

@@ -1,7 +1,6 @@
 """Programs to sample, the Pythons to run them on, and waiting for enough samples."""
 
 import os
-import shutil
 import subprocess
 import sys
 import textwrap
@@ -66,10 +65,3 @@ class Collector:
 
 def inside(function, state="running"):
     return lambda sample: function in sample.functions and sample.args["state"] == state
-
-
-def compile_c(host, name, source, *flags):
-    require(shutil.which("cc"), "a C compiler")
-    (host.root / f"{name}.c").write_text(textwrap.dedent(source))
-    host.run("cc", "-O1", "-o", name, f"{name}.c", *flags)
-    return host.root / name

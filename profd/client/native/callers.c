@@ -5,12 +5,11 @@
 
 enum { MAX_FRAMES = 256 };
 
-static PyObject *wrappers_globals;
+static PyObject *wrapper_flag;
 
 int callers_init(void) {
-    PyObject *decorators = PyImport_ImportModule("profd.client.decorators");
-    wrappers_globals = decorators ? PyModule_GetDict(decorators) : NULL;
-    return wrappers_globals ? 0 : -1;
+    wrapper_flag = PyUnicode_InternFromString("_IS_PROFD_WRAPPER");
+    return wrapper_flag ? 0 : -1;
 }
 
 static profd_text text_or_mark(PyObject *str) {
@@ -30,12 +29,13 @@ static profd_stack add_frame(profd_stack caller, PyCodeObject *code, int line) {
                             line > 0 ? (uint32_t)line : 0);
 }
 
-/* The innermost frames that are running, but for the wrapper of a decorated function.
+/* The innermost frames that are running, but for one in a file of profd's own.
  * They outlive this call, so it holds no references to them. */
 static int running_frames(PyFrameObject **frames, int most) {
     /* Frame objects are made on demand, and a collection would run finalizers, which may record. */
     int was_collecting = PyGC_Disable(), count = 0;
-    bool in_wrapper = PyEval_GetGlobals() == wrappers_globals;
+    PyObject *globals = PyEval_GetGlobals();
+    bool in_wrapper = globals && PyDict_GetItem(globals, wrapper_flag);
     for (PyFrameObject *frame = PyEval_GetFrame(); frame && count < most; in_wrapper = false) {
         if (!in_wrapper) frames[count++] = frame;
         frame = count < most ? PyFrame_GetBack(frame) : NULL;

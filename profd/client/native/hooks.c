@@ -80,7 +80,7 @@ static PyObject *mark_exception(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *details;
     Py_ssize_t size;
     if (!PyArg_ParseTuple(args, "Iy#", &label.stack, &details, &size)) return NULL;
-    profd_core_mark(&label, (profd_text){details, (size_t)size});
+    profd_core_mark(PROFD_THREAD, &label, (profd_text){details, (size_t)size});
     return Py_NewRef(Py_None);
 }
 

@@ -1,70 +1,26 @@
 /* Args and flow keys as details, in bounded time and space whatever the values are. */
 #include "native.h"
 
-#include <math.h>
+#include "writer.h"
 
-enum { MAX_NESTING = 8, MAX_STRING = 4096, MAX_ITEMS = 256, MAX_FLOW_KEY = 256 };
+enum { MAX_NESTING = 8, MAX_ITEMS = 256, MAX_FLOW_KEY = 256 };
 
-struct writer {
-    char *data; /* of PROFD_MAX_DETAILS bytes */
-    size_t size;
-    bool full;        /* the current item has run out of room */
-    bool clipped;     /* something was shortened or left out */
-    bool interrupted; /* an error is pending that must reach the program */
-};
-
-static void put(struct writer *out, profd_text text) {
-    out->full |= out->size + text.size > PROFD_MAX_DETAILS;
-    if (out->full) return;
-    memcpy(out->data + out->size, text.data, text.size);
-    out->size += text.size;
-}
-
-static void put_char(struct writer *out, char c) { put(out, (profd_text){&c, 1}); }
-
-static void put_c_string(struct writer *out, const char *text) {
-    put(out, (profd_text){text, strlen(text)});
-}
-
-static bool has_stopped(const struct writer *out) { return out->full || out->interrupted; }
+/* An error that is pending must reach the program. */
+static bool has_stopped(const struct writer *out) { return out->full || PyErr_Occurred(); }
 
 static void put_string(struct writer *out, PyObject *value) {
     PyObject *str = to_text(value);
-    out->interrupted |= !str;
-    profd_text text = str_text(str);
-    put_char(out, '"');
-    for (size_t i = 0; i < text.size; i++) {
-        unsigned char c = (unsigned char)text.data[i];
-        if (i >= MAX_STRING && (c & 0xc0) != 0x80) {
-            put(out, PROFD_TEXT("…"));
-            out->clipped = true;
-            break;
-        }
-        if (c < ' ' || c == '"' || c == '\\') {
-            char escape[7];
-            snprintf(escape, sizeof escape, "\\u%04x", c);
-            put_c_string(out, escape);
-        } else {
-            put_char(out, (char)c);
-        }
-    }
-    put_char(out, '"');
+    put_quoted(out, str_text(str));
     Py_XDECREF(str);
 }
 
 static void put_integer(struct writer *out, PyObject *value) {
     int overflow;
     long long number = PyLong_AsLongLongAndOverflow(value, &overflow);
-    if (overflow) {
+    if (overflow)
         put_string(out, value);
-        return;
-    }
-    char digits[20], *first = digits + sizeof digits;
-    unsigned long long rest = number < 0 ? -(unsigned long long)number : (unsigned long long)number;
-    do *--first = (char)('0' + rest % 10);
-    while (rest /= 10);
-    if (number < 0) *--first = '-';
-    put(out, (profd_text){first, (size_t)(digits + sizeof digits - first)});
+    else
+        put_signed(out, number);
 }
 
 /* JSON has no NaN or infinity, so those become text. */
@@ -76,7 +32,7 @@ static void put_float(struct writer *out, double number) {
         return;
     }
     if (!isfinite(number)) put_char(out, '"');
-    put_c_string(out, text);
+    put(out, c_text(text));
     if (!isfinite(number)) put_char(out, '"');
     PyMem_Free(text);
 }
@@ -132,8 +88,6 @@ static void put_other(struct writer *out, PyObject *value, int nesting) {
         put_value(out, plain, nesting);
     else if (forgive_error() == 0)
         put(out, PROFD_TEXT("\"?\""));
-    else
-        out->interrupted = true;
     Py_XDECREF(plain);
 }
 
@@ -141,7 +95,7 @@ static void put_value(struct writer *out, PyObject *value, int nesting) {
     if (value == Py_None) {
         put(out, PROFD_TEXT("null"));
     } else if (PyBool_Check(value)) {
-        put_c_string(out, value == Py_True ? "true" : "false");
+        put(out, c_text(value == Py_True ? "true" : "false"));
     } else if (PyLong_Check(value)) {
         put_integer(out, value);
     } else if (PyFloat_Check(value)) {
@@ -160,33 +114,16 @@ static void put_value(struct writer *out, PyObject *value, int nesting) {
     }
 }
 
-static size_t begin_item(struct writer *out) {
-    size_t start = out->size;
-    put(out, PROFD_TEXT("\0\0\0\0"));
-    return start;
-}
-
-/* An item that did not fit is taken back whole, and a smaller one may still follow. */
-static void end_item(struct writer *out, size_t start, enum profd_detail tag) {
-    uint32_t header = (uint32_t)tag << 24 | (uint32_t)(out->size - start - sizeof header);
-    if (out->full)
-        out->size = start;
-    else
-        memcpy(out->data + start, &header, sizeof header);
-    out->clipped |= out->full;
-    out->full = false;
-}
-
 static void put_args(struct writer *out, PyObject *args) {
     PyObject *dict = PyDict_Check(args) ? Py_NewRef(args) : PyDict_New(), *key, *value;
     if (!dict || (dict != args && PyDict_Update(dict, args) < 0)) {
-        out->interrupted = forgive_error() < 0;
+        forgive_error();
         Py_XDECREF(dict);
         return;
     }
     out->clipped |= PyDict_GET_SIZE(dict) > MAX_ITEMS;
     Py_ssize_t at = 0;
-    for (int i = 0; i < MAX_ITEMS && !out->interrupted && next_pair(dict, &at, &key, &value); i++) {
+    for (int i = 0; i < MAX_ITEMS && !PyErr_Occurred() && next_pair(dict, &at, &key, &value); i++) {
         size_t start = begin_item(out);
         put_pair(out, key, '\0', value, 0);
         end_item(out, start, PROFD_DETAIL_ARG);
@@ -199,7 +136,6 @@ static void put_flow(struct writer *out, PyObject *key, enum profd_detail tag) {
     PyObject *str = to_text(key);
     profd_text text = str_text(str);
     size_t start = begin_item(out);
-    out->interrupted |= !str;
     out->full |= text.size > MAX_FLOW_KEY;
     put(out, text);
     end_item(out, start, tag);
@@ -213,20 +149,21 @@ static void put_flows(struct writer *out, PyObject *keys, enum profd_detail tag)
         return;
     }
     out->clipped |= Py_SIZE(keys) > MAX_ITEMS;
-    for (Py_ssize_t i = 0; i < MAX_ITEMS && i < Py_SIZE(keys) && !out->interrupted; i++)
+    for (Py_ssize_t i = 0; i < MAX_ITEMS && i < Py_SIZE(keys) && !PyErr_Occurred(); i++)
         put_flow(out, PySequence_Fast_GET_ITEM(keys, i), tag);
 }
 
 PyObject *encode_details(PyObject *args, PyObject *flow_out, PyObject *flow_in) {
     /* Not on the stack, which a program may have made small for its threads. */
-    struct writer out = {.data = profd_core_enabled() ? PyMem_RawMalloc(PROFD_MAX_DETAILS) : NULL};
+    struct writer out = {.data = profd_core_enabled() ? PyMem_RawMalloc(PROFD_MAX_DETAILS) : NULL,
+                         .capacity = PROFD_MAX_DETAILS};
     if (!out.data) return PyBytes_FromString("");
     if (flow_out) put_flows(&out, flow_out, PROFD_DETAIL_FLOW_OUT);
-    if (flow_in && !out.interrupted) put_flows(&out, flow_in, PROFD_DETAIL_FLOW_IN);
-    if (args && !out.interrupted) put_args(&out, args);
-    if (out.clipped) profd_core_count_loss(PROFD_CLIPPED);
+    if (flow_in && !PyErr_Occurred()) put_flows(&out, flow_in, PROFD_DETAIL_FLOW_IN);
+    if (args && !PyErr_Occurred()) put_args(&out, args);
+    profd_text text = written(&out);
     PyObject *details =
-        out.interrupted ? NULL : PyBytes_FromStringAndSize(out.data, (Py_ssize_t)out.size);
+        PyErr_Occurred() ? NULL : PyBytes_FromStringAndSize(text.data, (Py_ssize_t)text.size);
     PyMem_RawFree(out.data);
     return details;
 }

@@ -47,46 +47,74 @@ RECORDING_CALL(op) {
     return new_range(given);
 }
 
+static PyObject *none_unless(bool failed) { return failed ? NULL : Py_NewRef(Py_None); }
+
 RECORDING_CALL(push_range) {
     struct spec spec;
     if (parse_spec(args, count, keywords, &spec) < 0) return NULL;
     profd_label label = spec_label(&spec);
-    profd_core_push(current_lane(), &label, bytes_text(spec.details));
+    profd_lane *lane = current_lane();
+    profd_handle range = profd_core_push(lane, NULL, &label, bytes_text(spec.details)).range;
+    bool failed = mirror && mirror_begin(range, &spec, !profd_core_task_of(lane)) < 0;
     spec_clear(&spec);
-    Py_RETURN_NONE;
+    return none_unless(failed);
 }
 
 PLAIN_CALL(pop_range) {
-    profd_core_pop(current_lane());
-    Py_RETURN_NONE;
+    profd_pushed popped = profd_core_pop(current_lane(), NULL, PROFD_NO_TEXT);
+    if (popped.level < 0) profd_core_count_loss(PROFD_BAD_CALL);
+    return none_unless(mirror && mirror_end(popped.range) < 0);
 }
 
 RECORDING_CALL(start_range) {
     struct spec spec;
     if (parse_spec(args, count, keywords, &spec) < 0) return NULL;
     profd_label label = spec_label(&spec);
-    profd_handle handle =
+    profd_handle range =
         profd_core_begin(current_lane(), PROFD_OWN_TRACK, &label, bytes_text(spec.details));
+    bool failed = mirror && mirror_begin(range, &spec, false) < 0;
     spec_clear(&spec);
-    return PyLong_FromUnsignedLongLong(handle);
+    if (failed) profd_core_end(NULL, range);
+    return failed ? NULL : PyLong_FromUnsignedLongLong(range);
 }
 
 static PyObject *end_range(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count,
                            PyObject *keywords) {
-    if ((count || keywords) && PyLong_Check(args[0]))
-        profd_core_end(NULL, PyLong_AsUnsignedLongLongMask(args[0]));
-    else
+    if (!(count || keywords) || !PyLong_Check(args[0])) {
         profd_core_count_loss(PROFD_BAD_CALL);
-    Py_RETURN_NONE;
+        Py_RETURN_NONE;
+    }
+    profd_handle range = PyLong_AsUnsignedLongLongMask(args[0]);
+    profd_core_end(NULL, range);
+    return none_unless(mirror && mirror_end(range) < 0);
 }
 
-RECORDING_CALL(mark) {
+static PyObject *record_mark(enum profd_scope scope, PyObject *const *args, Py_ssize_t count,
+                             PyObject *keywords) {
     struct spec spec;
     if (parse_spec(args, count, keywords, &spec) < 0) return NULL;
     profd_label label = spec_label(&spec);
-    profd_core_mark(&label, bytes_text(spec.details));
+    profd_core_mark(scope, &label, bytes_text(spec.details));
+    bool failed = mirror && mirror_mark(&spec) < 0;
     spec_clear(&spec);
-    Py_RETURN_NONE;
+    return none_unless(failed);
+}
+
+RECORDING_CALL(mark) { return record_mark(PROFD_THREAD, args, count, keywords); }
+
+/* MXNet also has the last two, which are drawn on the thread. */
+static enum profd_scope scope_named(PyObject *name) {
+    static const char *const NAMES[] = {"thread", "process", "global", "task", "marker"};
+    for (int i = 0; PyUnicode_Check(name) && i < 5; i++)
+        if (!PyUnicode_CompareWithASCIIString(name, NAMES[i]))
+            return i <= PROFD_GLOBAL ? (enum profd_scope)i : PROFD_THREAD;
+    profd_core_count_loss(PROFD_BAD_CALL);
+    return PROFD_PROCESS;
+}
+
+RECORDING_CALL(mark_in_scope) {
+    return count ? record_mark(scope_named(args[0]), args + 1, count - 1, keywords)
+                 : Py_NewRef(Py_None);
 }
 
 RECORDING_CALL(counter) {
@@ -107,7 +135,7 @@ RECORDING_CALL(counter) {
 PLAIN_CALL(step) {
     introduce_thread();
     profd_core_step(current_lane());
-    Py_RETURN_NONE;
+    return none_unless(mirror && mirror_step() < 0);
 }
 
 PLAIN_CALL(pause_process) {
@@ -127,6 +155,11 @@ PLAIN_CALL(hand_over) {
     Py_RETURN_NONE;
 }
 
+static PyObject *set_mirror(PyObject *Py_UNUSED(module), PyObject *given) {
+    if (profd_core_enabled()) Py_XSETREF(mirror, Py_NewRef(given));
+    Py_RETURN_NONE;
+}
+
 #define WITH_KEYWORDS (METH_FASTCALL | METH_KEYWORDS)
 
 static PyMethodDef functions[] = {
@@ -136,6 +169,8 @@ static PyMethodDef functions[] = {
     {"start_range", METHOD(start_range), WITH_KEYWORDS, "Begin a range that may overlap others."},
     {"end_range", METHOD(end_range), WITH_KEYWORDS, "End a range from start_range, on any thread."},
     {"mark", METHOD(mark), WITH_KEYWORDS, "Record an instant."},
+    {"mark_in_scope", METHOD(mark_in_scope), WITH_KEYWORDS, "As mark, after a scope."},
+    {"set_mirror", set_mirror, METH_O, "Repeat all ranges to a mirror.Mirror."},
     {"counter", METHOD(counter), WITH_KEYWORDS, "Record the value of a counter."},
     {"step", METHOD(step), WITH_KEYWORDS, "End one step and begin the next."},
     {"pause", METHOD(pause_process), WITH_KEYWORDS,

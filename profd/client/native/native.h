@@ -69,6 +69,13 @@ int callers_init(void);
 profd_stack callers_stack(void);
 profd_stack call_site(void *definition);
 
+/* mirror.c: call these only while `mirror` is set. They return -1 with an error that must go on. */
+extern PyObject *mirror;
+int mirror_begin(profd_handle range, const struct spec *spec, bool is_on_thread);
+int mirror_end(profd_handle range);
+int mirror_mark(const struct spec *spec);
+int mirror_step(void);
+
 /* lanes.c */
 PyObject *describe_task_hints(void);
 int lanes_init(void);

@@ -73,48 +73,57 @@ static void note_error(Range *self, PyObject *type) {
     Py_XDECREF(args);
 }
 
-static void enter(Range *self) {
+static profd_handle end_entry(Range *self, profd_lane *lane) {
+    struct entry *entry = callers_entry(self, lane);
+    if (!entry) {
+        profd_core_count_loss(PROFD_BAD_CALL);
+        return 0;
+    }
+    profd_handle handle = entry->handle;
+    profd_core_end(lane, handle);
+    for (self->count--; entry < self->entries + self->count; entry++) entry[0] = entry[1];
+    return handle;
+}
+
+/* These two fail only with an exception from a signal handler, and only while there is a mirror. */
+
+static int enter(Range *self) {
     introduce_thread();
     profd_lane *lane = current_lane();
-    if (!make_room(self)) return;
+    if (!make_room(self)) return 0;
     profd_label label = spec_label(&self->spec);
     profd_handle handle =
         profd_core_begin(lane, self->placement, &label, bytes_text(self->spec.details));
     self->entries[self->count++] = (struct entry){handle, lane};
+    if (!mirror) return 0;
+    bool is_on_thread = self->placement == PROFD_NESTED && !profd_core_task_of(lane);
+    if (mirror_begin(handle, &self->spec, is_on_thread) == 0) return 0;
+    end_entry(self, lane); /* __exit__ will not be called */
+    return -1;
 }
 
-static void leave(Range *self, PyObject *const *args, Py_ssize_t count) {
+static int leave(Range *self, PyObject *const *args, Py_ssize_t count) {
     if (count && args[0] != Py_None) note_error(self, args[0]);
-    profd_lane *lane = current_lane();
-    struct entry *entry = callers_entry(self, lane);
-    if (!entry) {
-        profd_core_count_loss(PROFD_BAD_CALL);
-        return;
-    }
-    profd_core_end(lane, entry->handle);
-    for (self->count--; entry < self->entries + self->count; entry++) entry[0] = entry[1];
+    profd_handle handle = end_entry(self, current_lane());
+    return mirror ? mirror_end(handle) : 0;
 }
 
 static PyObject *range_enter(Range *self, PyObject *const *Py_UNUSED(args),
                              Py_ssize_t Py_UNUSED(count)) {
-    enter(self);
-    return Py_NewRef(self);
+    return enter(self) < 0 ? NULL : Py_NewRef(self);
 }
 
 static PyObject *range_exit(Range *self, PyObject *const *args, Py_ssize_t count) {
-    leave(self, args, count);
-    Py_RETURN_NONE;
+    return leave(self, args, count) < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *range_aenter(Range *self, PyObject *const *Py_UNUSED(args),
                               Py_ssize_t Py_UNUSED(count)) {
-    enter(self);
-    return ready((PyObject *)self);
+    return enter(self) < 0 ? NULL : ready((PyObject *)self);
 }
 
 static PyObject *range_aexit(Range *self, PyObject *const *args, Py_ssize_t count) {
-    leave(self, args, count);
-    return ready(Py_None);
+    return leave(self, args, count) < 0 ? NULL : ready(Py_None);
 }
 
 static PyObject *range_set(Range *self, PyObject *positional, PyObject *args) {

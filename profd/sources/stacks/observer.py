@@ -58,9 +58,11 @@ class Observer:
             self._walker = Walker(self._memory, python)
         return self._walker.threads()
 
-    def frames(self, tid: int, state: int | None) -> tuple[list[Frame], int]:
+    def frames(
+        self, tid: int, state: int | None, is_running: bool = True
+    ) -> tuple[list[Frame], int]:
         """Python's, with the running task; else the native function that it waits in, if any."""
-        frames, task = self._walker.walk(state) if self._walker and state else ([], 0)
+        frames, task = self._walker.walk(state, is_running) if self._walker and state else ([], 0)
         if not frames and (address := self.threads.waits_at(tid)):
             frames = [self.native.frame(address)]
         return frames, task

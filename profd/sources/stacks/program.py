@@ -1,12 +1,12 @@
 """What a sampler needs to know of a client."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from profd.sources.stacks.interpreter import Interpreter
-from profd.stacks import Frame, Source, Stack
+from profd.stacks import Frame
 
-Sources = Callable[[str], Source | None]
+Sources = Callable[[Frame], Frame]  # adds its source, if there is one
 
 
 class Proof(NamedTuple):
@@ -33,10 +33,3 @@ class Program(Protocol):
         """The same object for as long as its answers stay the same."""
 
     def thread_name(self, tid: int) -> str | None: ...
-
-
-def with_sources(frames: Iterable[Frame], sources: Sources) -> Stack:
-    return Stack(
-        frame._replace(source=source) if (source := sources(frame.file)) else frame
-        for frame in frames
-    )

@@ -204,7 +204,7 @@ class Sampler:
             elif entry.plan or now >= schedule.due:
                 self._follow_plan(entry)
                 if schedule.is_due(now) or (is_urgent and schedule.can_afford_extra(now)):
-                    self._look(entry, share, dither)
+                    self._look(entry, is_urgent, share, dither)
             self._deliver(subject, with_waits=is_urgent or not stays)
         except Exception:
             log.exception("stopped sampling pid %d; this is a bug in profd", subject.program.pid)
@@ -230,11 +230,11 @@ class Sampler:
                 subject.attach(self._ebpf, plan.rate)
             entry.plan, entry.schedule.due = plan, 0
 
-    def _look(self, entry: _Entry, share: float, dither: float) -> None:
+    def _look(self, entry: _Entry, is_urgent: bool, share: float, dither: float) -> None:
         subject, schedule, (mode, rate) = entry.subject, entry.schedule, self._plan
         now, began = time.monotonic(), time.thread_time()
         if subject.attachment or mode != "ebpf":
-            subject.look(longest_weight=round(3e9 * schedule.interval))
+            subject.look(round(3e9 * schedule.interval), is_urgent)
         if subject.problem == CLOSED:
             self._detach(subject)
         wanted = 1 / rate

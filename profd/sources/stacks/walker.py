@@ -32,12 +32,12 @@ class _Pages(dict[int, memoryview]):
     def word(self, address: int) -> int:
         return self[address >> 12][address >> 3 & 511]
 
-    def copies(self) -> list["_Pages"]:
+    def copies(self, count: int) -> list["_Pages"]:
         """The same pages again and again, read by one call within microseconds."""
-        data = self._memory.read([(number * _PAGE, _PAGE) for number in self] * _COPIES)
+        data = self._memory.read([(number * _PAGE, _PAGE) for number in self] * count)
         words, size = memoryview(data).cast("Q"), _PAGE // 8
         pages = (words[at : at + size] for at in range(0, len(words), size))
-        copies = [_Pages(self._memory) for _ in range(_COPIES)]
+        copies = [_Pages(self._memory) for _ in range(count)]
         for copy in copies:
             copy.update(zip(self, pages, strict=False))
         return copies
@@ -52,12 +52,13 @@ class _KnownCode(NamedTuple):
 def _agreed(chains: list[list[_RawFrame]]) -> tuple[list[_RawFrame], bool]:
     """The outer frames that stood still from the first copy to the last, and whether all did."""
     first, depth = chains[0], 0
+    if chains.count(first) == len(chains):
+        return first, True
     for frames in zip(*chains, strict=False):
-        if any(frame[:2] != frames[0][:2] for frame in frames):
+        if len(set(frames)) > 1:  # if it has only gone on, what it called before is no more
+            depth += len({frame[:2] for frame in frames}) == 1
             break
         depth += 1
-        if len(set(frames)) > 1:  # it has gone on, so what it called before is no more
-            break
     return first[:depth], all(len(chain) == depth for chain in chains)
 
 
@@ -85,17 +86,18 @@ class Walker:
                 state = following
         return found
 
-    def walk(self, state: int) -> tuple[list[Frame], int]:
+    def walk(self, state: int, is_running: bool) -> tuple[list[Frame], int]:
         """A thread's frames, outermost first, and its running task. Torn frames are left out."""
         if self._code_bytes > _CODE_BYTES:
             self._codes, self._code_bytes = {}, 0
-        scout = _Pages(self._memory)
+        scout, first = _Pages(self._memory), []
         with contextlib.suppress(BadAddress):
-            self._chain(scout, state)
+            first = self._chain(scout, state)
         for _ in range(_ATTEMPTS):
             try:
-                copies = scout.copies()
-                chain, is_whole = _agreed([self._chain(copy, state) for copy in copies])
+                copies = scout.copies(_COPIES if is_running else 1)
+                chains = [self._chain(copy, state) for copy in copies]
+                chain, is_whole = _agreed(chains if is_running else [first, *chains])
                 task = self._task(copies[0], state)
             except BadAddress:
                 chain, is_whole, task = [], False, 0

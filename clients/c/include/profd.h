@@ -1,0 +1,92 @@
+/* profd, the flight recorder for GPU hosts, from C and C++.
+ *
+ *     cc program.c $(profctl locate cflags libs)
+ *
+ * Every call is safe on any thread and after fork, but not in a signal handler. Recording calls
+ * never block, fail, print or change errno, with or without a daemon. They copy their strings,
+ * which are UTF-8. */
+#ifndef PROFD_H
+#define PROFD_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+/* Wherever one is taken, NULL gives the defaults, and so does a member that is 0. */
+typedef struct profd_style {
+    const char *domain;
+    const char *category;
+    uint32_t color; /* 0xRRGGBB; for black, 0xFF000000 */
+} profd_style;
+
+/* An open range. It is 0 if the range is not being recorded, which every call accepts. */
+typedef uint64_t profd_range;
+
+/* These nest within their thread. An operator gets a unique name, such as block.conv#1. */
+profd_range profd_begin_range(const char *name, const profd_style *style);
+profd_range profd_begin_op(const char *name, const profd_style *style);
+/* This may overlap others, and end on another thread. */
+profd_range profd_start_range(const char *name, const profd_style *style);
+void profd_end_range(profd_range range);
+
+/* A stack for each thread, for where it is awkward to keep the range. */
+profd_range profd_push_range(const char *name, const profd_style *style);
+void profd_pop_range(void);
+
+/* These add an arg to an open range, from one thread at a time. */
+void profd_set_int(profd_range range, const char *key, int64_t value);
+void profd_set_double(profd_range range, const char *key, double value);
+void profd_set_string(profd_range range, const char *key, const char *value);
+
+/* Ends one step and begins the next. */
+void profd_step(void);
+void profd_mark(const char *name, const profd_style *style);
+void profd_counter(const char *name, double value, const profd_style *style);
+
+/* As `profctl start`, `stop` and `dump`. They wait for the daemon, and return 0, or -1. */
+int profd_start(void);
+int profd_stop(void);
+int profd_dump(void);
+/* Of this thread's last such call: why it failed, or else the files that it finished, one a line.
+ * The text lasts until the thread's next. */
+const char *profd_result(void);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+
+namespace profd {
+
+/* A range that ends with its scope: `profd::scope decode("decode");` */
+class scope {
+  public:
+    explicit scope(const char *name, const profd_style &style = {}) noexcept
+        : range_(profd_begin_range(name, &style)) {}
+    ~scope() { profd_end_range(range_); }
+    scope(const scope &) = delete;
+    scope &operator=(const scope &) = delete;
+
+    /* For profd_set_int and its like. */
+    profd_range range() const noexcept { return range_; }
+
+  protected:
+    explicit scope(profd_range range) noexcept : range_(range) {}
+
+  private:
+    profd_range range_;
+};
+
+/* The same, for an operator. */
+class op : public scope {
+  public:
+    explicit op(const char *name, const profd_style &style = {}) noexcept
+        : scope(profd_begin_op(name, &style)) {}
+};
+
+} // namespace profd
+#endif
+
+#endif

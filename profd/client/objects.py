@@ -1,0 +1,151 @@
+"""MXNet's profiling objects. Like all recording calls, theirs never raise."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import TYPE_CHECKING, Any, SupportsFloat
+
+from profd.client import _native
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_IS_PROFD_WRAPPER = True  # so that stacks end at the callers of this file
+
+
+class _Span:
+    """It may be started again once it is stopped, or even before. `with` works too."""
+
+    def __init__(self, name: str, domain: Domain | None, category: str) -> None:
+        self.name, self.domain = name, domain
+        self._range = _native.range(name, domain=_name_of(domain), category=category)
+
+    def start(self) -> None:
+        self._range.__enter__()
+
+    def stop(self) -> None:
+        self._range.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        self._range.__enter__()
+        return self
+
+    def __exit__(self, *outcome: Any) -> None:
+        self._range.__exit__(*outcome)
+
+    def __str__(self) -> str:
+        return str(self.name)
+
+
+class Task(_Span):
+    """A piece of work in a domain."""
+
+    def __init__(self, domain: Domain, name: str) -> None:
+        super().__init__(name, domain, "task")
+
+
+class Event(_Span):
+    """A piece of work in no domain."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, None, "event")
+
+
+class Frame(_Span):
+    """One pass after another, numbered from 0 in `args.frame`, on a track of their own."""
+
+    def __init__(self, domain: Domain, name: str) -> None:
+        super().__init__(name, domain, "frame")
+        self._range = self._range._copy("", True, None)
+        self._passes = 0
+
+    def __enter__(self) -> Self:
+        self._range.__enter__().set(frame=self._next_pass())
+        return self
+
+    def start(self) -> None:
+        self._range.__enter__().set(frame=self._next_pass())
+
+    def _next_pass(self) -> int:
+        number, self._passes = self._passes, self._passes + 1
+        return number
+
+
+class Counter:
+    """A number that is recorded whenever it changes. Threads may share it."""
+
+    def __init__(self, domain: Domain, name: str, value: SupportsFloat | None = None) -> None:
+        self.name, self.domain = name, domain
+        self._domain_name, self._value = _name_of(domain), 0.0
+        if value is not None:
+            self.set_value(value)
+
+    def set_value(self, value: SupportsFloat) -> None:
+        self._change(value, keep=0, sign=1)
+
+    def increment(self, delta: SupportsFloat = 1) -> None:
+        self._change(delta, keep=1, sign=1)
+
+    def decrement(self, delta: SupportsFloat = 1) -> None:
+        self._change(delta, keep=1, sign=-1)
+
+    def __iadd__(self, delta: SupportsFloat) -> Self:
+        self.increment(delta)
+        return self
+
+    def __isub__(self, delta: SupportsFloat) -> Self:
+        self.decrement(delta)
+        return self
+
+    def __str__(self) -> str:
+        return str(self.name)
+
+    def _change(self, given: SupportsFloat, keep: int, sign: int) -> None:
+        number = math.nan
+        with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
+            number = math.nan if isinstance(given, str | bytes) else float(given)
+        if not math.isfinite(number):
+            _native.counter(self.name, math.nan)  # which counts a bad call
+            return
+        # No lock, which a fork could strand: Python switches threads only at calls and loops.
+        self._value = keep * self._value + sign * number
+        _native.counter(self.name, self._value, domain=self._domain_name)
+
+
+class Marker:
+    def __init__(self, domain: Domain, name: str) -> None:
+        self.name, self.domain = name, domain
+
+    def mark(self, scope: str = "process") -> None:
+        """An instant, drawn across a `thread`, a `process`, or all of them (`global`)."""
+        _native.mark_in_scope(scope, self.name, domain=_name_of(self.domain))
+
+    def __str__(self) -> str:
+        return str(self.name)
+
+
+class Domain:
+    """A library or subsystem, and the maker of its objects."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def new_task(self, name: str) -> Task:
+        return Task(self, name)
+
+    def new_frame(self, name: str) -> Frame:
+        return Frame(self, name)
+
+    def new_counter(self, name: str, value: SupportsFloat | None = None) -> Counter:
+        return Counter(self, name, value)
+
+    def new_marker(self, name: str) -> Marker:
+        return Marker(self, name)
+
+    def __str__(self) -> str:
+        return str(self.name)
+
+
+def _name_of(domain: Domain | str | None) -> str | None:
+    return domain.name if isinstance(domain, Domain) else domain
