@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TORCH ?= torch==2.13.0
 # CI passes WERROR=true.
 WERROR ?= false
 SOURCES := pyproject.toml meson.build config.toml $(shell find profd clients systemd -type f -not -name '*.pyc')
@@ -12,10 +13,10 @@ COMPILE_BPF = cd $(dir $(BPF)) && $(CURDIR)/$(ZIG) cc -target bpfel-freestanding
 	-Wall -Wextra -Werror -fdebug-compilation-dir=. -fno-ident -fno-unwind-tables \
 	-fno-asynchronous-unwind-tables -c $(notdir $(BPF)).c -o
 
-.PHONY: help demo test test-slow test-gpu lint bpf check-bpf bench soak clean
+.PHONY: help demo test test-slow test-torch-cuda test-gpu lint bpf check-bpf bench soak clean
 
 help:  ## Show this list
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 12
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 17
 
 demo: $(VENV)/.installed  ## Record an example and say where its trace is
 	$(BIN)/profctl run -o demo.json.gz -- $(BIN)/python examples/pipeline.py
@@ -26,8 +27,11 @@ test: $(VENV)/.dev  ## Run the tests
 test-slow: $(VENV)/.dev  ## Run the long tests
 	$(BIN)/pytest -m slow
 
-test-gpu: $(VENV)/.dev  ## Compare profd with nvidia-smi on a real GPU
-	$(BIN)/pytest -m gpu
+test-torch-cuda: .venv-cuda/.dev  ## Run the PyTorch tests on its CUDA build, of 5 GB; needs no GPU
+	.venv-cuda/bin/pytest -n 2 -m 'not gpu' tests/test_torch_*.py tests/test_nvtx.py
+
+test-gpu: .venv-cuda/.dev  ## Check GPU counters and GPU time on a real GPU
+	.venv-cuda/bin/pytest -m gpu
 
 lint: $(VENV)/.dev  ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
@@ -49,11 +53,16 @@ soak: $(VENV)/.dev  ## Run 30 minutes of mixed load with faults; fails if the da
 	$(BIN)/python -m benchmarks.soak
 
 clean:  ## Remove what make made
-	rm -rf $(VENV) .venv-bpf demo.json.gz
+	rm -rf $(VENV) .venv-* demo.json.gz
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet 'pip>=23.1'
+
+ifneq ($(VENV),.venv-cuda)
+.venv-cuda/.dev: $(SOURCES)
+	$(MAKE) VENV=.venv-cuda TORCH=torch==2.14.1 $@
+endif
 
 .venv-bpf/.installed:
 	$(PYTHON) -m venv .venv-bpf
@@ -65,5 +74,5 @@ $(VENV)/.installed: $(SOURCES) | $(BIN)/pip
 	touch $@
 
 $(VENV)/.dev: $(SOURCES) | $(BIN)/pip
-	$(INSTALL) '.[dev]'
+	$(INSTALL) '.[dev]' $(TORCH)
 	touch $@ $(VENV)/.installed

@@ -61,7 +61,12 @@ nvtx_headers = run_command(
 
 shared_module(
   'profd-nvtx',
-  files('clients/nvtx/injection.c', 'clients/nvtx/payloads.c', 'clients/nvtx/registry.c'),
+  files(
+    'clients/nvtx/injection.c',
+    'clients/nvtx/payloads.c',
+    'clients/nvtx/pytorch.c',
+    'clients/nvtx/registry.c',
+  ),
   c_args: ['-D_GNU_SOURCE', '-isystem', nvtx_headers],
   include_directories: 'clients/c',
   link_with: core,
@@ -79,10 +84,11 @@ python.extension_module(
     'profd/client/native/arguments.c',
     'profd/client/native/binding.c',
     'profd/client/native/callers.c',
+    'profd/client/native/framework.c',
     'profd/client/native/json.c',
     'profd/client/native/lanes.c',
-    'profd/client/native/mirror.c',
     'profd/client/native/module.c',
+    'profd/client/native/observers.c',
     'profd/client/native/range.c',
     'profd/client/native/ready.c',
   ),

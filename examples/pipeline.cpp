@@ -12,7 +12,7 @@ int main() {
     for (int batch = 0; batch < 4; batch++) {
         profd_step();
         {
-            profd::scope load("load", {"data", nullptr, 0x2AA198});
+            profd::scope load("load", {"data", nullptr, 0x2AA198, nullptr});
             profd_set_int(load.range(), "batch", batch);
             work(5);
         }

@@ -22,6 +22,7 @@ tools.mirror_to_attached()
 TYPE_CHECKING = False  # spares every traced program the import of typing
 if TYPE_CHECKING:
     from profd import aio
+    from profd import torch as torch
     from profd.api import dump, set_config, start, status, stop
     from profd.client.cuda import cuda_profiler_start, cuda_profiler_stop
     from profd.client.objects import Counter, Domain, Event, Frame, Marker, Task
@@ -30,8 +31,8 @@ else:
     def __getattr__(name):
         from importlib import import_module
 
-        if name == "aio":
-            return import_module("profd.aio")
+        if name in ("aio", "torch"):  # a * import leaves the second out, so as not to hide PyTorch
+            return import_module(f"profd.{name}")
         if name in __all__:
             home = "client.cuda" if name.startswith("cuda_") else "api"
             home = "client.objects" if name.istitle() else home

@@ -46,6 +46,9 @@ class Loss(Enum):
         "a call made no sense, such as a pop with no push, or had a value that profd cannot use"
     )
     clipped = "a name, args, a stack or source were past their limit, and were cut or left out"
+    gpu_time_unread = (
+        "the GPU had not finished a timed range when the program ended, or was too far behind"
+    )
     bad_frame = "a client sent a message that was wrong; its error reply says why"
     queue_full = "a client sent frames faster than they could be written"
     not_sent = "a client dropped frames rather than wait, as the daemon was away or slow"
@@ -67,6 +70,7 @@ class Process(msgspec.Struct, frozen=True, omit_defaults=True):
     rank: int | None = None
     started: int | None = None  # clock ticks after boot: tells it from a later one with its pid
     uuid: str | None = None  # a GPU's
+    gpus: tuple[str, ...] = ()  # the UUIDs of those that a program uses
 
     @property
     def title(self) -> str:

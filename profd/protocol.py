@@ -83,6 +83,9 @@ class Request(Message):
 
 class Start(Request, tag="start"):
     duration: float | str | None = None
+    steps: Annotated[int, msgspec.Meta(ge=1, le=10**9)] | None = None
+    pid: int | None = None
+    job: Key | None = None
 
 
 class Stop(Request, tag="stop"):

@@ -16,7 +16,17 @@ STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic"]
 def build(host, body, name="program"):
     headers = "".join(
         f"#include <{each}.h>\n"
-        for each in ("assert", "errno", "math", "profd", "stdio", "string", "unistd", "sys/wait")
+        for each in (
+            "assert",
+            "errno",
+            "math",
+            "profd",
+            "pthread",
+            "stdio",
+            "string",
+            "unistd",
+            "sys/wait",
+        )
     )
     return compile_c(
         host, name, f"{headers}int main(void) {{ {body} return 0; }}", *profd_flags(host)
@@ -90,6 +100,15 @@ def test_args_styles_and_calls_that_make_no_sense(host, daemon):
     }
     assert (event["cat"], event["ph"], trace.one("unnamed")["ph"]) == ("io", "X", "b")
     assert trace.lost() == {"bad_call": 3}
+
+
+def test_no_recording_call_is_a_point_of_cancellation(host, daemon):
+    body = """
+        pthread_cancel(pthread_self());
+        for (int i = 0; i < 30000; i++) profd_end_range(profd_begin_range("x", NULL));
+        _exit(7);
+    """
+    host.run(build(host, body), code=7)
 
 
 def test_start_stop_and_dump(host):

@@ -71,7 +71,7 @@ def test_every_kind_of_call_from_c(host, daemon, c_client):
         "nan": "nan",
         "u32": 2**32 - 1,
         "i32": -7,
-        "float": 0.1,
+        "float": 0.100000001,
     }
     assert trace.marks("u64")[0]["cat"] == "category 2"
 
@@ -207,6 +207,33 @@ def test_odd_calls_and_payloads_that_are_not_understood(host, daemon):
     trace = recorded(host, daemon, sys.executable, script)
     assert (own(trace.marks("list")[0]), own(trace.marks("one")[0])) == ({}, {"int16": 3})
     assert trace.lost() == {"clipped": 1}
+
+
+def test_a_domain_that_never_pops_and_threads_that_never_record_starve_nothing(host, daemon):
+    source = """
+        #include <nvtx3/nvToolsExt.h>
+        #include <pthread.h>
+        int main(void) {
+            for (int tid = 0; tid < 2000; tid++) nvtxNameOsThreadA(10000000 + tid, "gone");
+            nvtxNameOsThreadA((uint32_t)pthread_self(), "named");
+            nvtxDomainHandle_t careless = nvtxDomainCreateA("careless");
+            for (int i = 0; i < 17000; i++) nvtxDomainRangePushEx(careless, 0);
+            nvtxRangePushA("careful"), nvtxRangePop();
+        }
+    """
+    trace = recorded(host, daemon, compile_c(host, "careless", source, *nvtx_flags()))
+    assert "unfinished" not in trace.one("careful")["args"] and list(trace.threads().values()) == [
+        "named"
+    ]
+    assert trace.lost() == {"too_many_open": 17000 - 1024}
+
+
+def test_a_link_to_the_library_is_not_taken_for_another_tool(host, daemon):
+    (host.root / "link.so").symlink_to(NVTX_LIBRARY)
+    host.python(
+        'with profd.range("once"): pass', env={"NVTX_INJECTION64_PATH": host.root / "link.so"}
+    ).finish()
+    assert Trace(*daemon.dump()).names() == ["once"]
 
 
 def test_a_name_that_is_registered_again_and_again_takes_no_more_memory(host, daemon):

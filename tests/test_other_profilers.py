@@ -58,6 +58,21 @@ def test_under_nsight_systems(host, daemon):
     assert Trace(*daemon.dump()).names() == RANGES
 
 
+def test_the_programs_own_nvtx_ranges_and_tasks_that_overlap_keep_their_ends(host, daemon):
+    script = host.script("""
+        import nvtx
+        def generator():
+            with profd.range("ours"): yield
+        running = generator(); next(running)
+        with nvtx.annotate("theirs"): list(running); nvtx.mark("within theirs")
+        first, second = profd.Event("first"), profd.Event("second")
+        first.start(); second.start(); first.stop(); nvtx.mark("after first"); second.stop()
+    """)
+    seen = {each.name: each for each in under_nsys(host, sys.executable, script)}
+    assert seen["ours"].end < seen["within theirs"].start < seen["theirs"].end
+    assert seen["first"].end < seen["after first"].start < seen["second"].end
+
+
 def test_with_nsight_systems_inside_run_each_has_every_range_once(host):
     require(NSYS, "Nsight Systems")
     script = host.script(PROGRAM)
@@ -134,11 +149,12 @@ def test_under_an_itt_collector(host, daemon):
     assert Trace(*daemon.dump()).names() == RANGES
 
 
-def test_under_vtune_without_the_extra_the_program_runs_as_ever(record):
+def test_under_vtune_without_the_extra_the_program_runs_as_ever(record, daemon):
     trace = record(
         "    sys.modules['ittapi'] = None" + PROGRAM, env={"INTEL_LIBITTNOTIFY64": "/x.so"}
     )
     assert trace.names() == RANGES and trace.lost() == {}
+    assert "not repeated to the attached profiler" in daemon.log
 
 
 def test_cuda_profiler_calls_reach_only_a_driver_that_is_in_use(host):

@@ -73,6 +73,15 @@ def test_it_outlives_a_killed_daemon(host, perl, daemon):
     assert (trace.names(), trace.lost()) == (["new"], {"not_sent": 1})
 
 
+def test_under_run_and_in_taint_mode(host, perl):
+    code = 'use Profd; Profd::mark("m")'
+    host.profctl("run", "-o", "out.json", "--", "perl", "-e", code, env={"PERL5LIB": None})
+    assert Trace(host.root / "out.json").marks("m")
+    daemon = host.daemon()
+    host.spawn("perl", "-T", "-I", host.environment["PERL5LIB"], "-e", code).finish()
+    assert Trace(*daemon.dump()).marks("m")
+
+
 def test_disabled(perl, daemon):
     perl('Profd::range("x")->set(a => 1); Profd::mark("m")', env={"PROFD_DISABLE": "1"}).finish()
     assert Trace(*daemon.dump()).outline() == []

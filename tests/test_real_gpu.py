@@ -1,10 +1,12 @@
 """`make test-gpu`: profd against nvidia-smi. Run it on GPUs that are idle or under a steady load."""
 
+import json
 import shutil
 import subprocess
 
 import pytest
 
+from tests.support import pytorch
 from tests.support.host import until
 from tests.support.traces import Trace
 
@@ -49,3 +51,44 @@ def test_counters_agree_with_nvidia_smi(host):
             assert ours == (
                 [pytest.approx(float(values[field]) * factor, **tolerance)] if is_known else []
             ), field
+
+
+@pytest.mark.gpu
+def test_gpu_time_agrees_with_a_synchronized_clock(host, daemon):
+    program = pytorch.start(
+        host,
+        """
+        import json, profd
+        if not torch.cuda.is_available(): sys.exit(print("null"))
+        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        x = torch.randn(8192, 8192, device="cuda"); x @ x; torch.cuda.synchronize()
+        profd.cuda_profiler_start(); began = time.monotonic()
+        with profd.range("products", gpu=True):
+            for _ in range(20): x @ x
+        torch.cuda.synchronize(); print(json.dumps((time.monotonic() - began) * 1000)); profd.cuda_profiler_stop()
+        torch.distributed.all_reduce(x); torch.distributed.all_reduce(x, async_op=True).wait()
+        model, graph, rows = Net().cuda(), torch.cuda.CUDAGraph(), torch.ones(4, 8, device="cuda")
+        model(rows).sum().backward()
+        with torch.no_grad(), torch.cuda.graph(graph): model(rows)
+        graph.replay(); torch.cuda.synchronize(); time.sleep(0.2); model(rows); torch.cuda.synchronize()
+        torch.distributed.destroy_process_group()
+    """,
+        env={"NCCL_SOCKET_IFNAME": "lo"},
+    )
+    output, errors = program.communicate()
+    assert program.returncode == 0, errors
+    if (milliseconds := json.loads(output.splitlines()[-1])) is None:
+        pytest.skip("needs a GPU, and a CUDA build of PyTorch")
+    trace = Trace(*daemon.dump())
+    timed = [each for each in trace.ranges() if each["cat"] == "gpu_time"]
+    assert timed[0]["args"]["gpu_ms"] == pytest.approx(milliseconds, rel=0.05)
+    assert [each["name"] for each in timed] == [
+        "products",
+        "all_reduce",
+        "all_reduce",
+        "Net",
+        "backward",
+        "Net",
+    ]
+    assert trace.processes()[program.pid]["gpus"][0] in host.run("nvidia-smi", "-L").stdout
+    assert trace.counter("cuda0_allocated") and trace.slices() and "PyTorch" not in daemon.log

@@ -1,5 +1,6 @@
 """What the samplers make of real programs."""
 
+import bisect
 import itertools
 import json
 import math
@@ -8,6 +9,8 @@ from collections import Counter
 
 import pytest
 
+from profd.stacks import Frame, Sample, Stack
+from profd.trace.flame_chart import FlameChart
 from tests.support import core
 from tests.support.host import BIN, until
 from tests.support.native import compile_c
@@ -137,6 +140,44 @@ def test_awkward_code(host, sampler, python):
     assert seen() == expected
     far = (s.python[1].line for s in collector.samples if own(s)[1:] == ("far", "spin"))
     assert set(far) == {316}
+
+
+@both
+def test_the_end_of_a_very_long_function_and_files_with_like_names(host, sampler):
+    daemon = sampling_daemon(host, sampler)
+    body = (
+        "def long(x=1):\n"
+        + "  x = x + 1 if x else [x, x, x]\n" * 3000
+        + "  for _ in range(10**6): pass\nlong()"
+    )
+    source = f"""
+        codes = [compile({body!r}, tree + "/same" * 20 + ".py", "exec") for tree in "AB"]
+        while True:
+            for code in codes: exec(code)
+    """
+    unmodified(host, source)
+    collector = Collector(daemon)
+    for tree in "AB":
+        collector.wait_for(
+            5,
+            lambda s, tree=tree: (
+                s.python and s.python[-1].file[0] == tree and s.python[-1].line == 3002
+            ),
+        )
+
+
+def test_a_function_is_not_drawn_across_the_time_for_which_its_thread_waited():
+    def stack(leaf):
+        return Stack([Frame("main", "a.py", 1), Frame("loop", "a.py", 2), Frame(leaf, "a.py", 3)])
+
+    chart, ms = FlameChart(), 10**6
+    samples = [Sample(100 * ms, ms, 1, 0, False, stack("nap"))]
+    samples += [Sample(n * 100 * ms, 50 * ms, 1, 0, True, stack("spin")) for n in range(2, 12)]
+    text = b"".join(chart.add(1, sample, 0) for sample in samples) + chart.finish()
+    drawn = Counter()
+    for event in json.loads(b"[%b]" % text[:-2]):
+        drawn[event["name"]] += event["dur"] / 1000
+    assert (round(drawn["spin (a.py)"]), round(drawn["loop (a.py)"])) == (500, 1001)
 
 
 @both
@@ -413,8 +454,20 @@ def test_each_sample_joins_the_range_that_it_fell_in(host, sampler):
     (joined,) = trace.query(documented_join())
     assert len(joined) >= 50
     stacks = trace.code()
+    doubt = 0 if sampler == "ebpf" else 500  # microseconds: a read from outside takes a while
+    edges = sorted(
+        edge for each in trace.pieces() for edge in (each["ts"], each["ts"] + each["dur"])
+    )
+
+    def is_clear(at):
+        return bisect.bisect(edges, at - doubt) == bisect.bisect(edges, at + doubt)
+
     for row in joined:
-        if len(frames := stacks[row["stack"]]) > 2 and frames[2].line:
+        if (
+            len(frames := stacks[row["stack"]]) > 2
+            and frames[2].line
+            and is_clear(row["taken"] / 1000)
+        ):
             assert frames[2].function == row["range"]
 
     tasks = [piece for piece in trace.pieces() if "id2" in piece]
@@ -427,8 +480,10 @@ def test_each_sample_joins_the_range_that_it_fell_in(host, sampler):
             (name for name in sample.functions if name in ("first", "second")), None
         ):
             around = [t for t in tasks if t["ts"] <= sample.at <= t["ts"] + t["dur"]]
-            own = [t["name"] for t in around if t["id2"]["local"] == sample.args["track"]]
-            if sample.at < max(t["ts"] for t in tasks):  # the last ones had not ended
+            own = [t["name"] for t in around if t["id2"]["local"] == sample.args.get("track")]
+            if is_clear(sample.at) and sample.at < max(
+                t["ts"] for t in tasks
+            ):  # the last ones had not ended
                 assert own == [f"{function} task"]
                 checked += len(around) > 1
     assert checked > 50
@@ -470,7 +525,7 @@ def test_perfetto_draws_a_flame_chart_beside_the_threads_ranges(host, sampler):
             assert each["above"] == ";".join(titles)
         assert "script.py:3" in {each["name"] for each in slices}
     assert len(trace.samples()) == len(collector.samples)
-    assert [each["name"] for each in slices].count("main (script.py)") == 1
+    assert [each["name"] for each in slices].count("<module> (script.py)") == 1
 
 
 @both

@@ -107,10 +107,17 @@ def test_a_range_keeps_its_traceback_through_rotation_death_and_fork(host, daemo
 
 
 def test_past_the_table_of_frames_stacks_are_left_out_and_counted(record):
-    trace = record("""
+    trace = record(
+        """
         for n in range(9000):
             exec(compile("profd.mark('m', traceback=True)", f"<{'x' * 480}{n}>", "exec"))
-    """)
+        profd.mark("late"); sys.excepthook = lambda *_: None; 1 / 0
+    """,
+        code=1,
+    )
+    assert (
+        trace.marks("uncaught exception")[0]["args"]["traceback"] and "late" in trace.call_sites()
+    )
     marks = trace.marks("m")
     without = sum("stack_id" not in mark["args"] for mark in marks)
     assert len(marks) == 9000 and 0 < without == trace.lost()["clipped"]
@@ -183,7 +190,7 @@ def test_a_copied_trace_shows_the_code_as_it_was_when_it_ran(host, daemon):
         wait()
         for _ in range(3): mine.work()
         installed.work(); latin.work(); json.dumps(object, default=lambda _: profd.mark("json", traceback=True))
-        profd.dump(); importlib.reload(mine).work()
+        importlib.reload(mine).work()
     """)
     program.reached()
     (host.root / "mine.py").write_text(LIBRARY.format("the second"))
@@ -255,6 +262,10 @@ def test_looking_for_source_disturbs_nothing(host, daemon):
         sys.modules["lazy"] = module = importlib.util.module_from_spec(spec); spec.loader.exec_module(module)
         os.mkfifo("pipe.py")
         import profd
+        from unittest import mock
+        with mock.patch("builtins.open") as opened, mock.patch("os.stat") as asked:
+            exec(compile("", "lazy.py", "exec"))
+        assert not opened.called and not asked.called
         for name in "pipe.py", "missing.py", "\\udc80.py": exec(compile("profd.mark('m', traceback=True)", name, "exec"))
     """
     assert host.run(sys.executable, "-c", source).stdout == ""

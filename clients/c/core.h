@@ -24,7 +24,8 @@ typedef uint32_t profd_stack;
 typedef struct {
     profd_text name, domain, category;
     uint32_t color;
-    profd_stack stack;                    /* kept with the event */
+    profd_text op;     /* if given, an operator's type, and `name` is its unique name */
+    profd_stack stack; /* kept with the event */
     profd_stack (*locate)(void *context); /* if set, asked for the call site of a new label */
     void *context;
 } profd_label;
@@ -42,12 +43,20 @@ enum profd_detail {
 
 enum profd_declaration {
     PROFD_DECLARE_INTERPRETER = 1, /* JSON: see profd/sources/stacks/interpreter.py */
-    PROFD_DECLARE_SOURCE,          /* a path, NUL, its text */
+    PROFD_DECLARE_SOURCE, /* 8 bytes of monotonic ns, a path, NUL, its text; empty if it is too
+                             large */
+    PROFD_DECLARE_FACT,   /* JSON: see profd/daemon/declarations.py */
 };
 
 enum { PROFD_MAX_NAME = 1024, PROFD_MAX_GROUP = 128, PROFD_MAX_DETAILS = 16384 };
 
-enum profd_loss { PROFD_RING_FULL, PROFD_TOO_MANY_OPEN, PROFD_BAD_CALL, PROFD_CLIPPED };
+enum profd_loss {
+    PROFD_RING_FULL,
+    PROFD_TOO_MANY_OPEN,
+    PROFD_BAD_CALL,
+    PROFD_CLIPPED,
+    PROFD_GPU_TIME_UNREAD
+};
 
 enum profd_placement { PROFD_NESTED, PROFD_OWN_TRACK };
 enum profd_scope { PROFD_THREAD, PROFD_PROCESS, PROFD_GLOBAL };
@@ -65,14 +74,17 @@ PROFD_EXPORT void profd_core_connect(void);
 PROFD_EXPORT void profd_core_reconnect(void);
 PROFD_EXPORT void profd_core_pause(bool paused);
 PROFD_EXPORT bool profd_core_is_paused(void);
+/* The daemon's switches for this process. 0 until it has set them. */
+PROFD_EXPORT uint32_t profd_core_settings(void);
 PROFD_EXPORT void profd_core_count_loss(enum profd_loss cause);
 
 /* A fact that holds for this process and those that it forks. It does not connect by itself.
  * Unlike the other calls, this one is for one thread at a time. */
 PROFD_EXPORT void profd_core_declare(enum profd_declaration kind, profd_text text);
-/* Adds a frame inside `caller`. Returns 0 if there is no room. */
-PROFD_EXPORT profd_stack profd_core_frame(profd_stack caller, profd_text function, profd_text file,
-                                          uint32_t line);
+/* Adds a frame inside `caller`. Returns 0 if there is no room, some of which is kept for
+ * those that are vital: call sites, and the exception that ends a program. */
+PROFD_EXPORT profd_stack profd_core_frame(bool is_vital, profd_stack caller, profd_text function,
+                                          profd_text file, uint32_t line);
 
 PROFD_EXPORT void profd_core_name_thread(profd_text name);
 PROFD_EXPORT void profd_core_name_other_thread(uint32_t tid, profd_text name);
@@ -87,10 +99,13 @@ PROFD_EXPORT profd_handle profd_core_begin(profd_lane *lane, enum profd_placemen
 PROFD_EXPORT void profd_core_annotate(profd_handle range, profd_text details);
 /* `lane` is the caller's, which need not be the one that the range began on. */
 PROFD_EXPORT void profd_core_end(profd_lane *lane, profd_handle range);
+/* Ends it on a track of its own, at a time that has passed; 0 means now. */
+PROFD_EXPORT void profd_core_end_at(profd_handle range, uint64_t time);
 /* While it is open: its name, an operator's unique one. No data if it is not being recorded. */
 PROFD_EXPORT profd_text profd_core_name_of(profd_handle range);
 
-/* A lane has a stack of pushed ranges for each value of `stack`. */
+/* A lane has a stack of pushed ranges for each value of `stack`. A NULL label only takes a place.
+ */
 typedef struct {
     profd_handle range;
     int level; /* from 0; -1 for a pop with no push */
@@ -99,7 +114,18 @@ PROFD_EXPORT profd_pushed profd_core_push(profd_lane *lane, const void *stack,
                                           const profd_label *label, profd_text details);
 PROFD_EXPORT profd_pushed profd_core_pop(profd_lane *lane, const void *stack, profd_text details);
 
+/* A range that is over, on something that is drawn as a thread. Those that are nested must nest. */
+typedef struct {
+    uint64_t start, end;
+    uint32_t tid;
+    uint16_t depth;
+    enum profd_placement placement;
+} profd_span;
+PROFD_EXPORT void profd_core_record(profd_span span, const profd_label *label, profd_text details);
+
 PROFD_EXPORT void profd_core_step(profd_lane *lane);
+PROFD_EXPORT void profd_core_end_step(bool keep);
+PROFD_EXPORT uint64_t profd_core_step_count(void);
 PROFD_EXPORT void profd_core_mark(enum profd_scope scope, const profd_label *label,
                                   profd_text details);
 PROFD_EXPORT void profd_core_counter(const profd_label *label, double value);

@@ -1,5 +1,4 @@
 /* Facts about the program. They are kept in private memory too, which a forked child inherits. */
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,11 +24,12 @@ void share_declarations(struct session *session) {
 }
 
 void profd_core_declare(enum profd_declaration kind, profd_text text) {
-    int saved_errno = errno;
+    struct callers_state callers = set_aside();
     uint32_t header = (uint32_t)kind << 24 | (uint32_t)text.size;
     size_t size = declared_size + sizeof header + text.size;
     if (!declared) declared = malloc(DECLARATION_BYTES);
-    if (declared && size <= (kind == PROFD_DECLARE_SOURCE ? SOURCE_BYTES : DECLARATION_BYTES)) {
+    if (declared && text.size &&
+        size <= (kind == PROFD_DECLARE_SOURCE ? SOURCE_BYTES : DECLARATION_BYTES)) {
         memcpy(mempcpy(declared + declared_size, &header, sizeof header), text.data, text.size);
         declared_size = size;
     } else {
@@ -37,5 +37,5 @@ void profd_core_declare(enum profd_declaration kind, profd_text text) {
     }
     struct session *session = existing_session();
     if (session) share_declarations(session);
-    errno = saved_errno;
+    restore(callers);
 }

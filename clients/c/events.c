@@ -52,9 +52,10 @@ profd_handle profd_core_begin(profd_lane *lane, enum profd_placement placement,
 
     profd_handle parent = innermost(session, lane);
     profd_label label = *given;
-    profd_text op = PROFD_NO_TEXT;
+    profd_text op = given->op;
     char name[PROFD_MAX_NAME];
-    if (is_operator(given)) { /* before anything can fail: a drop must not renumber the rest */
+    if (!op.size &&
+        is_operator(given)) { /* before anything can fail: a drop must not renumber the rest */
         op = given->name;
         label.name = name_operator(session, lane, parent, op, name);
     }
@@ -110,7 +111,7 @@ static void clear(struct open_range *open) {
     }
 }
 
-void profd_core_end(profd_lane *lane, profd_handle range) {
+static inline void end_range(profd_lane *lane, profd_handle range, uint64_t time) {
     struct session *session = existing_session();
     if (!session || handle_id(range) < session->first_id) return;
     if (!is_open(session, range)) {
@@ -124,8 +125,8 @@ void profd_core_end(profd_lane *lane, profd_handle range) {
         event.end = stamp(lane);
         lane->nested.count--;
     } else {
-        uint64_t now = monotonic_ns();
-        event.end = now > event.start ? now : event.start;
+        if (!time) time = monotonic_ns();
+        event.end = time > event.start ? time : event.start;
         event.track = TRACK_OWN;
     }
     if (!slot->hidden) ring_write(session, &event, &open->details, slot);
@@ -135,6 +136,9 @@ void profd_core_end(profd_lane *lane, profd_handle range) {
     release_slot(recording_thread(), handle_slot(range));
     link_check_if_due(session, event.end);
 }
+
+void profd_core_end(profd_lane *lane, profd_handle range) { end_range(lane, range, 0); }
+void profd_core_end_at(profd_handle range, uint64_t time) { end_range(NULL, range, time); }
 
 profd_text profd_core_name_of(profd_handle range) {
     struct session *session = existing_session();
@@ -161,29 +165,58 @@ void profd_core_step(profd_lane *lane) {
     profd_core_end(NULL, atomic_exchange(&session->step, next)); /* another thread's, in a race */
 }
 
-static void write_instant(struct event event, const profd_label *label, profd_text details) {
+void profd_core_end_step(bool keep) {
+    struct session *session = existing_session();
+    profd_handle step = session ? atomic_exchange(&session->step, 0) : 0;
+    if (step && !keep) session->shared->slots[handle_slot(step)].hidden = true;
+    profd_core_end(NULL, step);
+}
+
+uint64_t profd_core_step_count(void) {
+    struct session *session = existing_session();
+    return session ? LOAD(session->step_count, relaxed) : 0;
+}
+
+/* One with no thread is the caller's, and happens now. */
+static void write_whole(struct event event, const profd_label *label, profd_text details) {
     struct thread *thread = recording_thread();
     if (!thread || LOAD(paused, relaxed)) return;
     struct buffer buffer = {0};
     event.id = take_id(thread);
-    event.tid = thread->tid;
     event.label = describe(thread->session, label, PROFD_NO_TEXT, details, &buffer);
-    event.start = stamp(&thread->lane);
+    if (!event.tid) {
+        event.tid = thread->tid;
+        event.start = stamp(&thread->lane);
+    }
     ring_write(thread->session, &event, &buffer, NULL);
     free(buffer.data);
     link_check_if_due(thread->session, event.start);
 }
 
+void profd_core_record(profd_span span, const profd_label *label, profd_text details) {
+    struct event event = {.start = span.start,
+                          .end = span.end,
+                          .tid = span.tid,
+                          .kind = KIND_RANGE,
+                          .depth = span.depth};
+    event.track =
+        span.placement == PROFD_NESTED && span.depth < MAX_DEPTH ? TRACK_THREAD : TRACK_OWN;
+    if (span.start <= span.end)
+        write_whole(event, label, details);
+    else
+        profd_core_count_loss(PROFD_BAD_CALL);
+}
+
 void profd_core_mark(enum profd_scope scope, const profd_label *label, profd_text details) {
     static const uint8_t TRACKS[] = {TRACK_THREAD, TRACK_PROCESS, TRACK_GLOBAL};
-    write_instant((struct event){.kind = KIND_MARK, .track = TRACKS[scope]}, label, details);
+    write_whole((struct event){.kind = KIND_MARK, .track = TRACKS[scope]}, label, details);
 }
 
 void profd_core_counter(const profd_label *label, double value) {
     struct event event = {.kind = KIND_COUNTER, .track = TRACK_PROCESS};
     memcpy(&event.end, &value, sizeof value);
     if (isfinite(value))
-        write_instant(event, label, PROFD_NO_TEXT);
+        write_whole(event, label, PROFD_NO_TEXT);
     else
         profd_core_count_loss(PROFD_BAD_CALL);
 }

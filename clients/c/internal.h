@@ -2,6 +2,7 @@
 #ifndef PROFD_INTERNAL_H
 #define PROFD_INTERNAL_H
 
+#include <errno.h>
 #include <pthread.h>
 #include <sys/types.h>
 #include <sys/un.h>
@@ -71,7 +72,7 @@ struct session {
     pthread_mutex_t lock; /* over the rare changes to what follows; never held in a system call */
     uint32_t free_slot_count, next_thread_entry;
     uint16_t free_slots[SLOT_COUNT];
-    bool thread_entry_taken[THREAD_COUNT];
+    uint8_t thread_entry_uses[THREAD_COUNT];
 
     struct table labels, frames;
     struct open_range open[SLOT_COUNT];
@@ -86,9 +87,9 @@ struct pushes {
     struct push {
         const void *stack;
         profd_pushed pushed;
+        uint64_t dropped; /* pushes above it that had no room */
     } *items;
     uint32_t count, capacity;
-    uint64_t dropped;
 };
 
 struct profd_lane {
@@ -114,6 +115,22 @@ static inline uint64_t monotonic_ns(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}
+
+/* Around system calls: they change errno, and are where a cancelled thread would be unwound. */
+struct callers_state {
+    int error, cancellation;
+};
+
+static inline struct callers_state set_aside(void) {
+    struct callers_state state = {.error = errno};
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state.cancellation);
+    return state;
+}
+
+static inline void restore(struct callers_state state) {
+    pthread_setcancelstate(state.cancellation, NULL);
+    errno = state.error;
 }
 
 static inline uint32_t handle_slot(profd_handle range) { return range & (SLOT_COUNT - 1); }
@@ -166,9 +183,10 @@ bool handles_push(struct handles *stack, profd_handle range, uint32_t limit);
 /* table.c */
 void table_init(struct table *table, char *entries, uint32_t size, shared_word *used);
 /* An entry is whole words, of which the first tells its size. Returns its offset, or 0 if the
- * table is full. The word before each entry is the caller's. */
+ * table is full, which it is at three quarters unless `may_fill`. The word before each entry is the
+ * caller's. */
 uint32_t table_intern(struct session *session, struct table *table, const uint64_t *words,
-                      size_t size, bool *is_new);
+                      size_t size, bool may_fill, bool *is_new);
 
 /* declarations.c */
 void share_declarations(struct session *session);

@@ -51,7 +51,7 @@ profd_text open_range_name(struct session *session, uint32_t slot) {
 uint32_t intern_label(struct session *session, const profd_label *label,
                       const union packed_label *packed, size_t size) {
     bool is_new = false;
-    uint32_t offset = table_intern(session, &session->labels, packed->words, size, &is_new);
+    uint32_t offset = table_intern(session, &session->labels, packed->words, size, true, &is_new);
     if (is_new && label->locate) {
         shared_word *call_site = (shared_word *)(session->labels.entries + offset) - 1;
         STORE(*call_site, label->locate(label->context), release);
@@ -59,8 +59,8 @@ uint32_t intern_label(struct session *session, const profd_label *label,
     return offset ? offset : LABEL_INLINE;
 }
 
-profd_stack profd_core_frame(profd_stack caller, profd_text function, profd_text file,
-                             uint32_t line) {
+profd_stack profd_core_frame(bool is_vital, profd_stack caller, profd_text function,
+                             profd_text file, uint32_t line) {
     struct session *session = ensure_session();
     if (!session) return 0;
     union {
@@ -72,7 +72,7 @@ profd_stack profd_core_frame(profd_stack caller, profd_text function, profd_text
     packed.frame.function_size = pack_text(&out, function, MAX_FUNCTION, &clipped);
     packed.frame.file_size = pack_text(&out, file, MAX_FILE, &clipped);
     profd_stack stack =
-        table_intern(session, &session->frames, packed.words, pad(&packed, out), &is_new);
+        table_intern(session, &session->frames, packed.words, pad(&packed, out), is_vital, &is_new);
     if (!stack || (clipped && is_new)) count_loss(session, PROFD_CLIPPED);
     return stack;
 }

@@ -44,6 +44,7 @@ struct header {
     /* Whatever the daemon reads from the process, it reads these too, through `address`. After
      * exec, or in another process with the same pid, it no longer finds its nonce there. */
     shared_word nonce, paused; /* the program writes `paused`, but seldom */
+    shared_word settings;
     _Alignas(64) shared_word lost_reported[LOSS_COUNT];
 };
 

@@ -1,5 +1,4 @@
 /* The socket. It only hands over the shared memory and wakes the daemon, and it never waits. */
-#include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
@@ -116,18 +115,18 @@ static void reconnect(struct session *session) {
 void link_check(struct session *session) {
     struct link *link = &session->link;
     if (atomic_flag_test_and_set(&link->busy)) return;
-    int saved_errno = errno;
+    struct callers_state callers = set_aside();
     STORE(link->next_check, monotonic_ns() + CHECK_PERIOD_NS, relaxed);
     if (!is_connected(link)) reconnect(session);
-    errno = saved_errno;
     atomic_flag_clear(&link->busy);
+    restore(callers);
 }
 
 void link_wake(struct session *session) {
     struct link *link = &session->link;
     if (atomic_flag_test_and_set(&link->busy)) return;
-    int saved_errno = errno;
+    struct callers_state callers = set_aside();
     if (is_ours(&link->socket)) send_frame(link->socket.number, WAKE_FRAME, NULL);
-    errno = saved_errno;
     atomic_flag_clear(&link->busy);
+    restore(callers);
 }

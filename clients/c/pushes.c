@@ -1,6 +1,9 @@
 /* Ranges that are ended by popping, not by their handle. */
 #include "internal.h"
 
+/* A library that never pops must leave slots for the rest of the program. */
+enum { DEEPEST_FOREIGN = 1024 };
+
 static struct push *top_of(struct pushes *pushes, const void *stack) {
     for (uint32_t i = pushes->count; i--;)
         if (pushes->items[i].stack == stack) return &pushes->items[i];
@@ -11,30 +14,29 @@ profd_pushed profd_core_push(profd_lane *lane, const void *stack, const profd_la
                              profd_text details) {
     struct pushes *pushes = &lane->pushes;
     if (!recording_thread()) return (profd_pushed){0};
-    struct push *items = NULL;
-    if (!pushes->dropped && pushes->count < SLOT_COUNT)
+    struct push *top = top_of(pushes, stack), *items = NULL;
+    profd_pushed pushed = {.level = top ? top->pushed.level + 1 : 0};
+    if (pushed.level < (stack ? DEEPEST_FOREIGN : SLOT_COUNT) && !(top && top->dropped))
         items = with_room(pushes->items, pushes->count, &pushes->capacity, sizeof *items);
     if (!items) {
-        pushes->dropped++;
+        if (top) top->dropped++;
         profd_core_count_loss(PROFD_TOO_MANY_OPEN);
-        return (profd_pushed){.level = SLOT_COUNT};
+        return pushed;
     }
     pushes->items = items;
-    struct push *top = top_of(pushes, stack);
-    profd_pushed pushed = {.level = top ? top->pushed.level + 1 : 0};
-    pushed.range = profd_core_begin(lane, PROFD_NESTED, label, details);
-    items[pushes->count++] = (struct push){stack, pushed};
+    if (label) pushed.range = profd_core_begin(lane, PROFD_NESTED, label, details);
+    items[pushes->count++] = (struct push){stack, pushed, 0};
     return pushed;
 }
 
 profd_pushed profd_core_pop(profd_lane *lane, const void *stack, profd_text details) {
     struct pushes *pushes = &lane->pushes;
-    if (pushes->dropped) {
-        pushes->dropped--;
-        return (profd_pushed){.level = SLOT_COUNT};
-    }
     struct push *top = top_of(pushes, stack);
     if (!top) return (profd_pushed){.level = -1};
+    if (top->dropped) {
+        top->dropped--;
+        return (profd_pushed){.level = top->pushed.level + 1};
+    }
     profd_pushed pushed = top->pushed;
     for (pushes->count--; top < pushes->items + pushes->count; top++) top[0] = top[1];
     if (details.size) profd_core_annotate(pushed.range, details);
@@ -46,7 +48,6 @@ profd_pushed profd_core_pop(profd_lane *lane, const void *stack, profd_text deta
 void abandon_pushed(profd_lane *lane) {
     uint32_t unfinished = PROFD_DETAIL_UNFINISHED << 24;
     struct pushes *pushes = &lane->pushes;
-    pushes->dropped = 0;
     while (pushes->count)
         profd_core_pop(lane, pushes->items[pushes->count - 1].stack,
                        (profd_text){(const char *)&unfinished, sizeof unfinished});

@@ -1,5 +1,4 @@
 /* The life of a process's shared memory: made at first use, dropped by fork, never unmapped. */
-#include <errno.h>
 #include <fcntl.h>
 #include <sched.h>
 #include <stdlib.h>
@@ -93,11 +92,11 @@ struct session *ensure_session(void) {
 
     enum state untried = UNTRIED;
     if (atomic_compare_exchange_strong(&root->state, &untried, STARTING)) {
-        int saved_errno = errno;
+        struct callers_state callers = set_aside();
         inheritable = root->session = create_session();
         root->state = root->session ? RUNNING : UNAVAILABLE;
         if (root->session) share_declarations(root->session);
-        errno = saved_errno;
+        restore(callers);
     }
     while (root->state == STARTING) sched_yield();
     return existing_session();
@@ -122,6 +121,11 @@ void profd_core_pause(bool pause) {
 
 bool profd_core_is_paused(void) { return LOAD(paused, relaxed); }
 
+uint32_t profd_core_settings(void) {
+    struct session *session = existing_session();
+    return session ? (uint32_t)LOAD(session->shared->header.settings, relaxed) : 0;
+}
+
 void profd_core_count_loss(enum profd_loss cause) {
     struct session *session = ensure_session();
     if (session) count_loss(session, cause);
@@ -130,8 +134,10 @@ void profd_core_count_loss(enum profd_loss cause) {
 static void leave_parents_session(void) {
     struct session *parents = atomic_exchange(&inheritable, NULL);
     if (parents) {
+        struct callers_state callers = set_aside();
         descriptor_close(&parents->link.socket);
         descriptor_close(&parents->memory);
+        restore(callers);
     }
     root->session = NULL;
     root->state = UNTRIED;
@@ -157,6 +163,6 @@ __attribute__((constructor)) static void load(void) {
 __attribute__((destructor)) static void finish(void) {
     struct session *session = existing_session();
     if (!session) return;
-    profd_core_end(NULL, atomic_exchange(&session->step, 0));
+    profd_core_end_step(true);
     link_check(session);
 }

@@ -27,9 +27,10 @@ static uint32_t find(struct table *table, const uint64_t *words, size_t size, ui
     }
 }
 
-static uint32_t append(struct table *table, const uint64_t *words, size_t size) {
+static uint32_t append(struct table *table, const uint64_t *words, size_t size, uint32_t quarters) {
     uint64_t offset = *table->used + sizeof(shared_word);
-    if (table->count == MAX_ENTRIES || offset + size > table->size) return 0;
+    if (table->count >= MAX_ENTRIES / 4 * quarters || offset + size > table->size / 4 * quarters)
+        return 0;
     memcpy(table->entries + offset, words, size);
     STORE(*table->used, offset + size, release);
     table->count++;
@@ -37,7 +38,7 @@ static uint32_t append(struct table *table, const uint64_t *words, size_t size) 
 }
 
 uint32_t table_intern(struct session *session, struct table *table, const uint64_t *words,
-                      size_t size, bool *is_new) {
+                      size_t size, bool may_fill, bool *is_new) {
     uint64_t hash = 0;
     for (size_t i = 0; i < size / 8; i++) hash = hash_more(hash, words[i]);
     uint32_t bucket = (uint32_t)(hash >> 32) % TABLE_BUCKETS;
@@ -46,7 +47,7 @@ uint32_t table_intern(struct session *session, struct table *table, const uint64
 
     pthread_mutex_lock(&session->lock);
     offset = find(table, words, size, &bucket);
-    if (!offset && (offset = append(table, words, size))) {
+    if (!offset && (offset = append(table, words, size, may_fill ? 4 : 3))) {
         STORE(table->buckets[bucket], offset, release);
         *is_new = true;
     }

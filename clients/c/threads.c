@@ -1,5 +1,4 @@
 /* What each thread keeps to itself, so that threads rarely meet: a lane, ids and spare slots. */
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -9,6 +8,9 @@
 #include "internal.h"
 
 enum { ID_BLOCK = 1024 };
+
+/* A thread that another has named may never record, and so never give its entry back. */
+enum entry_use { UNUSED, NAMED, TAKEN };
 
 static _Thread_local struct thread this_thread;
 static pthread_key_t exit_key;
@@ -22,13 +24,13 @@ static void clear_lane(profd_lane *lane) {
 }
 
 /* Entries are reused in turn, which leaves the daemon time to read a finished thread's name. */
-static int take_thread_entry(struct session *session) {
+static int take_thread_entry(struct session *session, enum entry_use use) {
     int found = -1;
     pthread_mutex_lock(&session->lock);
     for (int tries = 0; found < 0 && tries < THREAD_COUNT; tries++) {
         uint32_t entry = session->next_thread_entry++ % THREAD_COUNT;
-        if (!session->thread_entry_taken[entry]) {
-            session->thread_entry_taken[entry] = true;
+        if (session->thread_entry_uses[entry] != TAKEN) {
+            session->thread_entry_uses[entry] = (uint8_t)use;
             found = (int)entry;
         }
     }
@@ -37,12 +39,13 @@ static int take_thread_entry(struct session *session) {
 }
 
 /* That of a live thread, or one that was named before it joined. -1 if there is none. */
-static int entry_of(struct session *session, uint32_t tid) {
+static int entry_of(struct session *session, uint32_t tid, enum entry_use use) {
     int found = -1;
     pthread_mutex_lock(&session->lock);
     for (int entry = 0; entry < THREAD_COUNT; entry++)
-        if (session->thread_entry_taken[entry] && session->shared->threads[entry].tid == tid)
+        if (session->thread_entry_uses[entry] && session->shared->threads[entry].tid == tid)
             found = entry;
+    if (found >= 0 && use == TAKEN) session->thread_entry_uses[found] = TAKEN;
     pthread_mutex_unlock(&session->lock);
     return found;
 }
@@ -60,7 +63,7 @@ static void publish_name(struct session *session, int index, uint32_t tid, profd
 }
 
 static void join_session(struct thread *thread, struct session *session) {
-    int saved_errno = errno;
+    struct callers_state callers = set_aside();
     char name[17] = "";
     /* A launcher may set RANK after the process connected, but before its first event. */
     if (!atomic_exchange(&session->has_events, true)) describe_process(session->shared);
@@ -68,14 +71,14 @@ static void join_session(struct thread *thread, struct session *session) {
     thread->tid = (uint32_t)syscall(SYS_gettid);
     thread->spare_count = 0;
     thread->next_id = thread->last_id = 0;
-    thread->entry = session->has_named_others ? entry_of(session, thread->tid) : -1;
+    thread->entry = session->has_named_others ? entry_of(session, thread->tid, TAKEN) : -1;
     if (thread->entry < 0) {
-        thread->entry = take_thread_entry(session);
+        thread->entry = take_thread_entry(session, TAKEN);
         prctl(PR_GET_NAME, name);
         publish_name(session, thread->entry, thread->tid, (profd_text){name, strlen(name)});
     }
     pthread_setspecific(exit_key, thread);
-    errno = saved_errno;
+    restore(callers);
 }
 
 static void leave_session(void *exiting) {
@@ -87,7 +90,7 @@ static void leave_session(void *exiting) {
         while (thread->spare_count)
             session->free_slots[session->free_slot_count++] =
                 thread->spare_slots[--thread->spare_count];
-        if (thread->entry >= 0) session->thread_entry_taken[thread->entry] = false;
+        if (thread->entry >= 0) session->thread_entry_uses[thread->entry] = UNUSED;
         pthread_mutex_unlock(&session->lock);
     }
     thread->session = NULL;
@@ -164,8 +167,8 @@ void profd_core_name_other_thread(uint32_t tid, profd_text name) {
     struct session *session = ensure_session();
     if (!session || !tid) return;
     session->has_named_others = true;
-    int entry = entry_of(session, tid);
-    publish_name(session, entry < 0 ? take_thread_entry(session) : entry, tid, name);
+    int entry = entry_of(session, tid, NAMED);
+    publish_name(session, entry < 0 ? take_thread_entry(session, NAMED) : entry, tid, name);
 }
 
 profd_lane *profd_core_thread_lane(void) { return &this_thread.lane; }

@@ -56,7 +56,7 @@ static void add_payload(struct event *event, domain_t domain, const attributes_t
         put_signed(out, given->payload.iValue);
         break;
     case NVTX_PAYLOAD_TYPE_FLOAT:
-        put_double(out, given->payload.fValue, 7);
+        put_double(out, given->payload.fValue, 9);
         break;
     default:
         out->full = true; /* it is left out, and counted */
@@ -101,7 +101,10 @@ static int domain_push(domain_t domain, const attributes_t *given) {
     struct event event;
     describe(&event, domain, given);
     profd_lane *lane = profd_core_thread_lane();
-    return profd_core_push(lane, stack_of(domain), &event.label, written(&event.args)).level;
+    bool is_kept = domain || adapt_pytorch_operator(&event.label, &event.args);
+    return profd_core_push(lane, stack_of(domain), is_kept ? &event.label : NULL,
+                           written(&event.args))
+        .level;
 }
 
 /* A pop with no push loses nothing, and `python -m nvtx` begins with one. */

@@ -14,6 +14,8 @@
 /* Equal strings have one address, which serves as the handle of a string or a domain. */
 const profd_text *intern(profd_text text);
 
+void *keep(size_t size); /* zeroed; NULL once too much is kept */
+
 enum registered { CATEGORY, SCHEMA };
 void remember(enum registered kind, nvtxDomainHandle_t domain, uint64_t id, const void *value);
 const void *recall(enum registered kind, nvtxDomainHandle_t domain, uint64_t id);
@@ -21,6 +23,9 @@ const void *recall(enum registered kind, nvtxDomainHandle_t domain, uint64_t id)
 /* `room` takes one byte more than a name may have, so that the core sees when it is too long. */
 enum { NAME_ROOM = PROFD_MAX_NAME + 8 };
 profd_text narrow(const wchar_t *wide, char room[static NAME_ROOM]);
+
+/* pytorch.c: returns whether the range is worth recording. */
+bool adapt_pytorch_operator(profd_label *label, struct writer *args);
 
 /* payloads.c */
 uint64_t register_schema(nvtxDomainHandle_t domain, const nvtxPayloadSchemaAttr_t *attributes);

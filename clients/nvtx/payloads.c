@@ -56,7 +56,7 @@ static const struct {
 };
 
 static struct schema *new_schema(size_t count) {
-    struct schema *schema = calloc(1, sizeof *schema + count * sizeof(struct field));
+    struct schema *schema = keep(sizeof *schema + count * sizeof(struct field));
     if (schema) schema->count = count;
     return schema;
 }
@@ -84,9 +84,12 @@ uint64_t register_enum(nvtxDomainHandle_t domain, const nvtxPayloadEnumAttr_t *g
 }
 
 /* Without its offset. An enum that is not registered yet is taken to be an int's size. */
-static struct field field_of(nvtxDomainHandle_t domain, const nvtxPayloadSchemaEntry_t *entry) {
+static struct field field_of(nvtxDomainHandle_t domain, const nvtxPayloadSchemaEntry_t *entry,
+                             size_t index) {
+    char nameless[32];
+    snprintf(nameless, sizeof nameless, index ? "payload%zu" : "payload", index);
     struct field field = {
-        .name = intern(c_text(entry->name ? entry->name : "payload")),
+        .name = intern(c_text(entry->name ? entry->name : nameless)),
         .is_message = (entry->flags & 3 << 10) == NVTX_PAYLOAD_ENTRY_FLAG_EVENT_MESSAGE,
     };
     if (entry->type < sizeof TYPES / sizeof *TYPES) {
@@ -104,6 +107,9 @@ static struct field field_of(nvtxDomainHandle_t domain, const nvtxPayloadSchemaE
     uint64_t indirect = entry->flags & (NVTX_PAYLOAD_ENTRY_FLAG_OFFSET_FROM_BASE |
                                         NVTX_PAYLOAD_ENTRY_FLAG_OFFSET_FROM_HERE);
     bool is_pointer = entry->flags & NVTX_PAYLOAD_ENTRY_FLAG_POINTER;
+    if (field.form == C_STRING && is_pointer &&
+        array == NVTX_PAYLOAD_ENTRY_FLAG_ARRAY_ZERO_TERMINATED)
+        array = 0;
     if (field.form == C_STRING && entry->arrayOrUnionDetail && !is_pointer && !indirect &&
         array <= NVTX_PAYLOAD_ENTRY_FLAG_ARRAY_FIXED_SIZE) {
         field.form = CHARACTERS;
@@ -134,7 +140,7 @@ uint64_t register_schema(nvtxDomainHandle_t domain, const nvtxPayloadSchemaAttr_
     bool knows_end = true;
     for (size_t i = 0; i < count; i++) {
         const nvtxPayloadSchemaEntry_t *entry = &given->entries[i];
-        struct field field = field_of(domain, entry);
+        struct field field = field_of(domain, entry, i);
         knows_end = is_static && field.form != UNKNOWN && (knows_end || entry->offset);
         if (!knows_end) {
             schema->is_partial = true;
@@ -191,7 +197,7 @@ static void put_field(struct writer *out, nvtxDomainHandle_t domain, const struc
         size_t unused = 64 - 8 * field->size;
         put_signed(out, (int64_t)(value.bits << unused) >> unused);
     } else if (field->form == REAL) {
-        put_double(out, field->size == 4 ? value.single : value.twice, field->size == 4 ? 7 : 17);
+        put_double(out, field->size == 4 ? value.single : value.twice, field->size == 4 ? 9 : 17);
     } else if (field->form == ADDRESS) {
         char text[20];
         snprintf(text, sizeof text, "0x%llx", (unsigned long long)value.bits);

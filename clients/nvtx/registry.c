@@ -16,7 +16,7 @@ struct fact {
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static void *strings, *facts;
-static size_t bytes_used;
+static _Atomic size_t bytes_used;
 
 static void lock(void) { pthread_mutex_lock(&mutex); }
 static void unlock(void) { pthread_mutex_unlock(&mutex); }
@@ -37,10 +37,10 @@ static int compare_facts(const void *left, const void *right) {
                               : COMPARE((uintptr_t)a->domain, (uintptr_t)b->domain);
 }
 
-static void *allocate(size_t size) {
+void *keep(size_t size) {
     if (bytes_used > MOST_BYTES) return NULL;
     bytes_used += size + OVERHEAD;
-    return malloc(size);
+    return calloc(1, size);
 }
 
 const profd_text *intern(profd_text text) {
@@ -49,7 +49,7 @@ const profd_text *intern(profd_text text) {
     if (text.size > NAME_ROOM) text.size = NAME_ROOM;
     lock();
     profd_text **found = tfind(&text, &strings, compare_strings), *copy;
-    if (!found && (copy = allocate(sizeof *copy + text.size))) {
+    if (!found && (copy = keep(sizeof *copy + text.size))) {
         *copy = (profd_text){memcpy(copy + 1, text.data, text.size), text.size};
         found = tsearch(copy, &strings, compare_strings);
     }
@@ -65,7 +65,7 @@ void remember(enum registered kind, nvtxDomainHandle_t domain, uint64_t id, cons
     struct fact **found = tfind(&fact, &facts, compare_facts);
     if (found) {
         (*found)->value = value;
-    } else if ((copy = allocate(sizeof fact))) {
+    } else if ((copy = keep(sizeof fact))) {
         *copy = fact;
         tsearch(copy, &facts, compare_facts);
     }

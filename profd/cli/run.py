@@ -1,7 +1,7 @@
 """Record a command and its children, under the running daemon or else a private one.
 
 examples:
-  profctl run -- python train.py
+  profctl run --torch -- python train.py
   profctl run --set gpu_period=50ms -o '{job}-{host}.json.gz' -- torchrun train.py
 """
 
@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Any
 
 from profd import config, control, protocol
 from profd.cli.terminal import note
+from profd.client.tools import other_nvtx_tool
 from profd.errors import Error, UsageError
 from profd.launch import child
-from profd.launch.environment import NVTX_LIBRARY, choose_job, recording_environment, variables_for
+from profd.launch.environment import choose_job, recording_environment, variables_for
 from profd.launch.private_daemon import private_daemon
 from profd.text import count
 from profd.units import about_duration
@@ -28,7 +29,10 @@ if TYPE_CHECKING:  # the rest loads NumPy, which should not delay the command
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "profctl run [--set NAME=VALUE] [-o FILE] -- CMD..."
+    parser.usage = "profctl run [--torch] [--set NAME=VALUE] [-o FILE] -- CMD..."
+    parser.add_argument(
+        "--torch", action="store_true", help="record PyTorch's layers, steps and communication too"
+    )
     parser.add_argument(
         "--set",
         action="append",
@@ -137,7 +141,7 @@ def run(arguments: argparse.Namespace) -> None:
     variables, for_daemon = _split_settings(arguments.set)
     environment = {**os.environ, **variables}
     job = choose_job(environment)
-    if (tool := environment.get("NVTX_INJECTION64_PATH")) and Path(tool).name != NVTX_LIBRARY.name:
+    if tool := other_nvtx_tool(environment.get("NVTX_INJECTION64_PATH")):
         note(f"NVTX ranges will go to {tool}, not to profd: NVTX_INJECTION64_PATH is set")
     output = _output_path(arguments.output, job) if arguments.output else None
 
@@ -151,7 +155,7 @@ def run(arguments: argparse.Namespace) -> None:
             note(f"{error}; running the command without recording it")
             child.exit_like(child.run(command, environment))
         began, clock = time.time_ns(), time.monotonic()
-        code = child.run(command, recording_environment(environment, socket, job))
+        code = child.run(command, recording_environment(environment, socket, job, arguments.torch))
         note(f"job {job} {_outcome(code, time.monotonic() - clock)}")
         try:
             _report(socket, not running, job, began, output)

@@ -1,23 +1,47 @@
 """Start recording.
 
-With --duration, record that much, print its file, and leave recording as it was before.
+With --duration or --steps, record that much, print its file, and leave recording as it was before.
 
-example:
+examples:
   profctl start --duration 30s
+  profctl start --steps 5 --job 4711
 """
 
 import argparse
 
 from profd import control, protocol, units
 from profd.cli.terminal import note
-from profd.errors import UsageError
+from profd.errors import Error, UsageError
+from profd.text import count
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--duration", metavar="D", help="such as 500ms, 30s or 5m")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--duration", metavar="D", help="such as 500ms, 30s or 5m")
+    length.add_argument("--steps", type=int, metavar="N", help="whole steps, from the next")
+    parser.add_argument("--pid", type=int, help="count this client's steps")
+    parser.add_argument("--job", help="count the steps of this job's clients")
+
+
+def _record_steps(steps: int, pid: int | None, job: str | None) -> None:
+    if not 1 <= steps <= 10**9:
+        raise UsageError(f"--steps {steps}: expected a number from 1")
+    with control.Daemon() as daemon:
+        note(f"waiting for {count(steps, 'step')}, from profd.step() or `profctl run --torch`")
+        reply = daemon.ask(protocol.Start(steps=steps, pid=pid, job=job), timeout=1e9)
+    if "steps" not in reply:
+        raise Error("this daemon is too old to count steps, and is now recording; restart it")
+    print(*reply["paths"], sep="\n")
+    if reply["steps"] < steps:
+        raise Error(f"the job or the recording ended after {count(reply['steps'], 'whole step')}")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.steps is not None:
+        _record_steps(arguments.steps, arguments.pid, arguments.job)
+        return
+    if (arguments.pid, arguments.job) != (None, None):
+        raise UsageError("--pid and --job say whose steps to count; give --steps too")
     try:
         seconds = None if arguments.duration is None else units.parse_duration(arguments.duration)
     except ValueError as error:

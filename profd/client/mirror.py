@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
+import json
 import os
 import threading
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
+from profd.client import _hooks
 from profd.colors import default_color
 
 End = Callable[[], object]
@@ -18,7 +19,7 @@ _STEP = -1  # in place of a handle
 
 class Style(NamedTuple):
     name: str
-    domain: str | None
+    domain: str
     category: str | None
     color: int
 
@@ -63,7 +64,7 @@ class VTune:
 
     @staticmethod
     def _begin(kind: Callable[..., Any], style: Style) -> End:
-        task = kind(style.name, domain=style.domain or "profd")
+        task = kind(style.name, domain=style.domain)
         task.begin()
         end: End = task.end
         return end
@@ -106,7 +107,7 @@ class Mirror:
     ) -> None:
         self._pop_ended()
         style = _style(name, given_name, domain, category, color)
-        tools = self._loaded()
+        tools = self.load()
         opened = _Open([tool.push(style) if is_on_thread else tool.start(style) for tool in tools])
         self._open[handle] = opened, is_on_thread
         if is_on_thread:
@@ -122,7 +123,7 @@ class Mirror:
                 opened.end()
 
     def mark(self, name: str | None, domain: str | None, category: str | None, color: int) -> None:
-        for tool in self._loaded():
+        for tool in self.load():
             tool.mark(_style(name, name, domain, category, color))
 
     def step(self, goes_on: bool) -> None:
@@ -136,13 +137,18 @@ class Mirror:
         while pushed and pushed[-1].has_ended:
             pushed.pop().end()
 
-    def _loaded(self) -> list[Tool]:
+    def load(self) -> list[Tool]:
         """Not before the first range: nvtx imports NumPy, which a program may want to set up."""
         if self._tools is None:
             tools = []
             for kind in self._kinds:
-                with contextlib.suppress(ImportError):
+                try:
                     tools.append(kind())
+                except ImportError as error:
+                    warning = f"its ranges are not repeated to the attached profiler: {error}"
+                    _hooks.declare_fact(
+                        json.dumps({"pid": os.getpid(), "warning": warning}).encode()
+                    )
             self._tools = tools
         return self._tools
 
@@ -154,4 +160,5 @@ def _style(
     name: str | None, given_name: str | None, domain: str | None, category: str | None, color: int
 ) -> Style:
     color = default_color(given_name or "unnamed") if color < 0 else color
-    return Style(name or "unnamed", domain or None, category or None, color)
+    # In NVTX's default domain, our pops could end the program's own ranges.
+    return Style(name or "unnamed", domain or "profd", category or None, color)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
-from profd.client import _native
+from profd.client import _hooks, _native, values
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -22,7 +21,7 @@ class _Span:
         self._range = _native.range(name, domain=_name_of(domain), category=category)
 
     def start(self) -> None:
-        self._range.__enter__()
+        self._range._start()
 
     def stop(self) -> None:
         self._range.__exit__(None, None, None)
@@ -65,7 +64,7 @@ class Frame(_Span):
         return self
 
     def start(self) -> None:
-        self._range.__enter__().set(frame=self._next_pass())
+        self._range._start().set(frame=self._next_pass())
 
     def _next_pass(self) -> int:
         number, self._passes = self._passes, self._passes + 1
@@ -82,13 +81,13 @@ class Counter:
             self.set_value(value)
 
     def set_value(self, value: SupportsFloat) -> None:
-        self._change(value, keep=0, sign=1)
+        self._change(value, keep=False, sign=1)
 
     def increment(self, delta: SupportsFloat = 1) -> None:
-        self._change(delta, keep=1, sign=1)
+        self._change(delta, keep=True, sign=1)
 
     def decrement(self, delta: SupportsFloat = 1) -> None:
-        self._change(delta, keep=1, sign=-1)
+        self._change(delta, keep=True, sign=-1)
 
     def __iadd__(self, delta: SupportsFloat) -> Self:
         self.increment(delta)
@@ -101,15 +100,20 @@ class Counter:
     def __str__(self) -> str:
         return str(self.name)
 
-    def _change(self, given: SupportsFloat, keep: int, sign: int) -> None:
+    def _change(self, given: SupportsFloat, keep: bool, sign: int) -> None:
+        if not _hooks.is_enabled():  # float() could wait for a GPU
+            return
         number = math.nan
-        with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
-            number = math.nan if isinstance(given, str | bytes) else float(given)
+        try:
+            number = math.nan if isinstance(given, str | bytes) else sign * float(given)
+        except Exception as error:
+            if values.is_the_programs_own(error):
+                raise
         if not math.isfinite(number):
             _native.counter(self.name, math.nan)  # which counts a bad call
             return
         # No lock, which a fork could strand: Python switches threads only at calls and loops.
-        self._value = keep * self._value + sign * number
+        self._value = self._value + number if keep else number
         _native.counter(self.name, self._value, domain=self._domain_name)
 
 

@@ -4,8 +4,13 @@ The daemon decides by `send_source` whether any of it reaches a trace.
 """
 
 import os
-import stat
 import sys
+
+# Bound now: a program's tests may replace them with mocks, which count their calls.
+from io import FileIO
+from os import stat
+from stat import S_ISREG
+from time import monotonic_ns
 
 from . import _hooks, values
 
@@ -43,17 +48,21 @@ def _notice(path: object) -> None:
 
 def _is_python(path: str) -> bool:
     """Templates and settings files are compiled under their own names too."""
-    return path.endswith(".py") or os.path.basename(path) == os.path.basename(sys.argv[0])
+    return path.endswith(".py") or path.rpartition("/")[2] == sys.argv[0].rpartition("/")[2]
 
 
 def _send(path: str) -> None:
-    status = os.stat(path)
+    status = stat(path)
     version = status.st_mtime_ns, status.st_size
-    is_worth_reading = stat.S_ISREG(status.st_mode) and 0 < status.st_size <= _LARGEST_FILE
-    if is_worth_reading and _sent.get(path) != version:  # reading a pipe would empty it
-        _sent[path] = version
-        with open(path, "rb") as file:
-            _hooks.declare_source(path.encode() + b"\0" + _as_utf8(file.read(_LARGEST_FILE)))
+    if _sent.get(path) == version or not S_ISREG(status.st_mode):  # reading a pipe would empty it
+        return
+    _sent[path] = version
+    if status.st_size > _LARGEST_FILE:
+        _hooks.declare_source(b"")
+    elif status.st_size:
+        with FileIO(path) as file:
+            text = _as_utf8(file.readall())
+        _hooks.declare_source(monotonic_ns().to_bytes(8, "little") + path.encode() + b"\0" + text)
 
 
 def _as_utf8(data: bytes) -> bytes:

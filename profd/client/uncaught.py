@@ -11,6 +11,8 @@ _ESCAPES = {code: f"\\u{code:04x}" for code in (*range(32), ord('"'), ord("\\"))
 
 def record(hook: object, kind: type, error: BaseException, traceback: object) -> None:
     """Its arguments are those of the audit event sys.excepthook."""
+    if sys.flags.inspect or hasattr(sys, "ps1"):  # the prompt comes back
+        return
     stack = 0
     for function, file, line in _frames(error)[-_MOST_FRAMES:]:
         if not (stack := _hooks.frame(stack, _utf8(function), _utf8(file), line)):

@@ -8,7 +8,7 @@ import sys
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from profd.sources.host import ProcessMeter
 from profd.trace.folder import host_name
 from profd.trace.format import Cursor
 
+STEP = "step", "step"  # a name and a category
 _LONGEST_COMMAND, _LONGEST_NAME = 1024, 256
 
 
@@ -42,6 +43,8 @@ class Client(ABC):
         self.meter = ProcessMeter(self.gauges)
         self.from_environment: dict[str, Any] = {}
         self.complaints: list[str] = []  # about its PROFD_ variables
+        self.warnings: list[str] = []  # its own
+        self.steps_left: int | None = None  # at 0, its events are held back
         self.overrides: dict[str, Any] = {}
         self.lost: Counter[Loss] = Counter()
         self.program = SampledProgram(peer, owner, self.gauges, self.lost)
@@ -60,6 +63,14 @@ class Client(ABC):
     @property
     def is_measured(self) -> bool:
         return self.speaks_for_process and self.ended_at is None and self.peer.pid != 0
+
+    @property
+    def is_held(self) -> bool:
+        return self.steps_left == 0
+
+    @property
+    def has_backlog(self) -> bool:
+        return self._has_unread and not self.is_held
 
     def threads_taken_until(self) -> int:
         """Before this, another client's ranges on the same threads could overlap this one's."""
@@ -95,7 +106,7 @@ class Client(ABC):
         if batches and len(batches[0]):
             self._latest = max(self._latest, int(batches[0].ends().max()))
             self._remember_counters(batches[0])
-        if self._end_at_mark and not self.has_backlog and not self.is_done:
+        if self._end_at_mark and not (self._has_unread or self.is_held or self.is_done):
             at = max(self._end_at_mark, self._latest + 1, self.cut + 1)
             still_open = self.open_ranges(with_stacks=True)
             batches.append(
@@ -103,6 +114,18 @@ class Client(ABC):
             )
             self.is_done = True
         return [replace(batch, cut=self.cut) for batch in batches if len(batch)]
+
+    def _taking(self, batch: Batch, budget: int) -> int:
+        """How many of its first events to read now."""
+        count = fitting(batch, budget)
+        if self.steps_left:
+            rows = batch.rows[:count]
+            is_step = np.array([label[:2] == STEP for label in batch.labels], bool)
+            ends = np.flatnonzero(is_step[rows["label"]] & (rows["kind"] == Kind.RANGE))
+            if len(ends) >= self.steps_left:
+                count = int(ends[self.steps_left - 1]) + 1
+            self.steps_left = max(self.steps_left - len(ends), 0)
+        return count
 
     def _remember_counters(self, batch: Batch) -> None:
         newest_first = batch.rows[np.flatnonzero(batch.rows["kind"] == Kind.COUNTER)[::-1]]
@@ -113,7 +136,9 @@ class Client(ABC):
 
     def pieces(self) -> list[Batch]:
         """Cut its open ranges off where its reading has got to. They go on from there."""
-        at = self._latest if self.has_backlog else max(self._latest, self._marked_at)
+        at = (
+            self._latest if self._has_unread or self.is_held else max(self._latest, self._marked_at)
+        )
         if self.is_done or at <= self.cut:
             return []
         # In this order, a range that ends meanwhile is seen twice and not missed.
@@ -132,12 +157,15 @@ class Client(ABC):
     def commit(self) -> None:  # noqa: B027
         """What has been read is safe in a file, or counted as lost."""
 
+    def apply_settings(self, is_on: Callable[[str], bool]) -> None:  # noqa: B027
+        pass
+
     def set_recording(self, recording: bool) -> None:  # noqa: B027
         pass
 
     @property
     @abstractmethod
-    def has_backlog(self) -> bool: ...
+    def _has_unread(self) -> bool: ...
 
     @abstractmethod
     def open_ranges(self, with_stacks: bool = False) -> Batch:

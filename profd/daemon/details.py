@@ -37,6 +37,8 @@ def make_details(args: dict[str, Any], flow_out: Sequence[str], flow_in: Sequenc
     args = rename(args, _RESERVED)
     try:
         members = json_members(args)
+        if b"{" in members:  # within, MessagePack may have had both 0 and "0" as keys
+            members = json_members(msgspec.json.decode(b"{%b}" % members[1:]))
     except (TypeError, OverflowError, RecursionError) as error:
         raise ValueError(f"args cannot be written as JSON: {error}") from None
     if len(members) > MAX_ARGS_SIZE:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import msgspec
 
 from profd import protocol
-from profd.daemon.client import Client, fitting
+from profd.daemon.client import Client
 from profd.daemon.fairness import Allowance
 from profd.daemon.operators import clip
 from profd.daemon.pairing import Pairing, weight
@@ -88,7 +88,7 @@ class FrameClient(Client):
         self._backlog -= count
 
     @property
-    def has_backlog(self) -> bool:
+    def _has_unread(self) -> bool:
         return self._backlog > 0
 
     def _set_goal(self) -> None:
@@ -100,7 +100,7 @@ class FrameClient(Client):
                 itertools.islice(self._queue, min(self._backlog, budget // LINE_BYTES + 1))
             )
         batch = self._batch(events)
-        count = fitting(batch, budget)
+        count = self._taking(batch, budget)
         self._remove(count)
         return batch[:count].innermost_first()
 

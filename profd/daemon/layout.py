@@ -34,12 +34,21 @@ class Word(IntEnum):
     CUT = 34
     NONCE = 35
     PAUSED = 36
+    SETTINGS = 37
     LOST_REPORTED = 40
 
 
 HEADER_SIZE = 384
 RECORDING, RETIRED = 1, 2
-LOSSES = (Loss.ring_full, Loss.too_many_open, Loss.bad_call, Loss.clipped)
+# From bit 1 on. Bit 0 says that they have been set.
+SETTINGS = (
+    "profile_layers",
+    "profile_ops",
+    "profile_memory",
+    "profile_api",
+    "profile_communication",
+)
+LOSSES = (Loss.ring_full, Loss.too_many_open, Loss.bad_call, Loss.clipped, Loss.gpu_time_unread)
 
 COMMAND = slice(0x1000, 0x2000)
 ENVIRONMENT = slice(0x2000, 0x4000)
@@ -88,6 +97,7 @@ class Detail(IntEnum):
 class Declaration(IntEnum):
     INTERPRETER = 1
     SOURCE = 2
+    FACT = 3
 
 
 def split_item(header: bytes) -> tuple[int, int]:

@@ -196,8 +196,12 @@ class Pairing:
         at = max(now, lane.last_stamp + 1, event.start) if frame.ts is None else frame.ts
         if at < opened.given_start:
             raise ValueError(f"range {frame.id!r} cannot stop at {at}: it started at {event.start}")
-        if frame.args:
-            event.details = with_more_args(event.details, frame.args)
+        try:
+            event.details = (
+                with_more_args(event.details, frame.args) if frame.args else event.details
+            )
+        except ValueError:
+            self._lose(Loss.clipped)  # but the range must end
         event.end = max(at, event.start)
         names_lane = frame.task is not None or (frame.tid is not None and not lane.task)
         same_lane = not names_lane or self._lane(frame) is lane

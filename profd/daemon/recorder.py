@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from profd.config import Config
@@ -149,6 +150,16 @@ class Recorder:
         stored = {trace.path for trace in self._storage.traces}
         return [path for path in capture.paths if path in stored]
 
+    def hold_after(self, clients: list[Client], steps: int | None) -> None:
+        for client in clients:
+            client.steps_left = steps
+
+    def cut(self, capture: Capture) -> list[Path]:
+        """Finish the capture's files, and return all that it has had since the last cut."""
+        self.dump(capture.owner)
+        paths, capture.paths = capture.paths, []
+        return paths
+
     def configure(self, config: Config) -> None:
         if self.recording and config.continuous_dump != self.config.continuous_dump:
             self._flush(Capture(None), None)
@@ -187,8 +198,7 @@ class Recorder:
         for client in self._clients():
             if not client.is_done:
                 by_owner[client.owner].append(client)
-            if declarations := client.program.declarations:
-                declarations.sends_source = self._setting(client, "send_source")
+            client.apply_settings(partial(self._setting, client))
         sampled = sampling.one_for_each_process(self._clients()) if self.recording else []
         self._sampler.follow([client.program for client in sampled])
         for owner in by_owner.keys() | self.streams.keys():

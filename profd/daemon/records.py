@@ -121,7 +121,7 @@ def decode(
     copied: Copied,
     process: Process,
     ring: Ring,
-    stack_at: Callable[[int], Stack | None] | None,
+    stack_at: Callable[[int, int], Stack | None] | None,
     still_open: bool = False,
 ) -> Batch:
     """Overwrites `copied`. Raises CorruptRing."""
@@ -139,11 +139,12 @@ def decode(
         for key in distinct.tolist()
     ]
 
+    earliest = int(rows["start"][0])
     call_sites = {
         index: site
         for index, key in enumerate(distinct.tolist())
         if stack_at and key >> 2 != layout.LABEL_INLINE and key & 3 != Kind.COUNTER
-        if (frame := ring.call_site(key >> 2)) and (site := stack_at(frame))
+        if (frame := ring.call_site(key >> 2)) and (site := stack_at(frame, earliest))
     }
 
     details, numbers = {NO_DETAILS: 0}, []
@@ -157,7 +158,7 @@ def decode(
             parsed, label, unfinished, stack = _Parsed()
         if stack and stack_at:
             try:
-                parsed = parsed._replace(stack=stack_at(stack))
+                parsed = parsed._replace(stack=stack_at(stack, int(rows["start"][row])))
             except CorruptRing:
                 if not still_open:
                     raise

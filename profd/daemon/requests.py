@@ -1,5 +1,6 @@
 """What each request does, and who may make it."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +12,7 @@ from profd.daemon.client import Client
 from profd.daemon.connection import Connection, Reply
 from profd.daemon.peers import Owner
 from profd.daemon.status import status
+from profd.daemon.step_capture import find_stepping, wait_until_held
 from profd.errors import Error, UsageError
 
 if TYPE_CHECKING:
@@ -43,6 +45,8 @@ class _Caller:
             patient=not isinstance(request, protocol.Status | protocol.Stacks)
         )
         match request:
+            case protocol.Start(steps=int(steps)):
+                return await self._capture_steps(request, steps)
             case protocol.Start(duration=None):
                 if not self._recorder.recording:
                     self._require_admin("start recording")
@@ -89,6 +93,43 @@ class _Caller:
             paths = await self._service.record(self._recorder.end_capture, capture, self._owner)
         return _paths(paths)
 
+    async def _capture_steps(self, request: protocol.Start, steps: int) -> Reply:
+        service, recorder = self._service, self._recorder
+        if request.duration is not None:
+            raise UsageError("give a duration or a number of steps, not both")
+        if not recorder.recording:
+            self._require_admin("start recording")
+        self._clients(request.pid, request.job)
+        clients: list[Client] = []
+        paths, recorded = [], 0
+        with service.timed_recording() as waiting:
+            capture = await service.record(recorder.begin_capture, self._reach)
+            with waiting:
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._cancel_when_abandoned, waiting)
+                    clients = await find_stepping(lambda: self._free_clients(request))
+                    await service.record(recorder.hold_after, clients, 1)
+                    await wait_until_held(service, clients)
+                    await service.record(recorder.cut, capture)  # the step that had begun
+                    await service.record(recorder.hold_after, clients, steps)
+                    await wait_until_held(service, clients)
+                    recorded = steps - min(client.steps_left or 0 for client in clients)
+                    paths = await service.record(recorder.cut, capture)
+                    tasks.cancel_scope.cancel()
+            await service.record(recorder.hold_after, clients, None)
+            rest = await service.record(recorder.end_capture, capture, self._owner)
+        return _paths(paths or rest) | {"steps": recorded}
+
+    async def _cancel_when_abandoned(self, scope: anyio.CancelScope) -> None:
+        await self._connection.wait_until_abandoned()
+        scope.cancel()
+
+    def _free_clients(self, request: protocol.Start) -> list[Client]:
+        """Another capture may be counting their steps."""
+        with contextlib.suppress(Error):
+            return [c for c in self._clients(request.pid, request.job) if c.steps_left is None]
+        return []
+
     async def _configure(self, request: protocol.Configure) -> Reply:
         service, settings = self._service, self._service.settings
         if request.pid is None and request.job is None:
@@ -99,6 +140,7 @@ class _Caller:
             return {"settings": settings.current.shown()}
         clients = self._clients(request.pid, request.job)
         settings.change_programs(clients, request.settings)
+        await service.record(self._recorder.tick)  # which tells the programs
         return {"settings": settings.shown_for(clients[0])}
 
     def _clients(self, pid: int | None, job: protocol.Key | None) -> list[Client]:

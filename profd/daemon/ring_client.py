@@ -2,12 +2,14 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
+import msgspec
 import numpy as np
 
 from profd.daemon import layout, records
-from profd.daemon.client import Client, fitting
+from profd.daemon.client import Client
 from profd.daemon.layout import Word
 from profd.daemon.peers import Owner, Peer
 from profd.daemon.ring import Copied, CorruptRing, Ring
@@ -35,18 +37,30 @@ class RingClient(Client):
         self._goal = self._cursor.position
         self.own_pid = ring[Word.PID]
         self._declarations = self.program.use_ring(ring)
-        self._described = -1
+        self._described = -1, 0
         self._thread_names: dict[int, str] = {}
         self._unreported: dict[Loss, int] = {}
         self.cut = max(min(ring[Word.CUT], time.monotonic_ns()), not_before)
         self._refresh_description()
 
     def _refresh_description(self) -> None:
-        version = self.ring[Word.DESCRIPTION_VERSION]
+        facts = self._declarations.facts()
+        version = self.ring[Word.DESCRIPTION_VERSION], len(facts)
         if version != self._described and (texts := self.ring.description()):
             command, variables = map(_strings, texts)
             self.describe(command, {k: v for k, _, v in (x.partition("=") for x in variables)})
             self._described = version
+            title = next((fact.title for fact in facts if fact.title), self.process.name)
+            gpus = tuple(fact.gpu for fact in facts if fact.gpu)
+            self.gauges.process = msgspec.structs.replace(self.process, name=title, gpus=gpus)
+            for warning in [fact.warning for fact in facts if fact.warning][len(self.warnings) :]:
+                log.warning("%s (pid %d): %s", title, self.process.pid, warning)
+                self.warnings.append(warning)
+
+    def apply_settings(self, is_on: Callable[[str], bool]) -> None:
+        self._declarations.sends_source = is_on("send_source")
+        bits = sum(is_on(name) << bit for bit, name in enumerate(layout.SETTINGS, 1))
+        self.ring[Word.SETTINGS] = bits | 1
 
     def _cut_off(self, error: CorruptRing) -> None:
         log.error("cut off %s (pid %d): %s", self.process.name, self.process.pid, error)
@@ -80,7 +94,7 @@ class RingClient(Client):
         return name
 
     @property
-    def has_backlog(self) -> bool:
+    def _has_unread(self) -> bool:
         return self._cursor.position < self._goal
 
     def _set_goal(self) -> None:
@@ -101,7 +115,7 @@ class RingClient(Client):
             return batch_of(self.process, [])
         if position == start:
             self._goal = start  # a writer is in the middle of this record: try again later
-        if (count := fitting(batch, budget)) < len(batch):
+        if (count := self._taking(batch, budget)) < len(batch):
             batch, position = batch[:count], int(copied.resume_at[count - 1])
         self._cursor.position = position
         return batch[batch.ends() >= self._not_before] if self._not_before else batch
@@ -143,7 +157,7 @@ class RingClient(Client):
         return losses
 
     def discard(self) -> None:
-        while self.has_backlog:
+        while self._has_unread:
             self._read(1 << 24)
         self.new_losses()
 

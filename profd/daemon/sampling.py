@@ -62,8 +62,8 @@ class SampledProgram:
     def interpreter(self) -> Interpreter | None:
         return self.declarations.interpreter() if self.declarations else None
 
-    def sources(self) -> Sources:
-        return self.declarations.sources() if self.declarations else no_sources
+    def sources(self, at: int) -> Sources:
+        return self.declarations.sources(at) if self.declarations else no_sources
 
     def thread_name(self, tid: int) -> str | None:
         return self._ring.thread_name(tid) if self._ring else None

@@ -62,7 +62,7 @@ class StackReader:
 
 def _steady_frames(observer: Observer, tid: int, state: int | None) -> tuple[list[Frame], int]:
     for _ in range(_ATTEMPTS):
-        frames, task = observer.frames(tid, state)
+        frames, task, _ = observer.frames(tid, state)
         if TORN not in frames:
             break
     return frames, task

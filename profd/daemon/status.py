@@ -45,12 +45,12 @@ def _client(client: Client, batch: Batch, most_ranges: int) -> dict[str, Any]:
         for label, start, tid in oldest[["label", "start", "tid"]].tolist()
     ]
     return {
-        **{key: getattr(process, key) for key in ("pid", "name", "command", "job", "rank")},
+        **{key: getattr(process, key) for key in ("pid", "name", "command", "job", "rank", "gpus")},
         "uid": client.owner.uid,
         "open_count": len(batch),
         "open_ranges": ranges,
         "lost": {cause.name: number for cause, number in client.lost.copy().items()},
-        "warnings": client.complaints,
+        "warnings": client.complaints + client.warnings,
     }
 
 

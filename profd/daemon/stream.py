@@ -165,6 +165,7 @@ class Stream:
         self._samples = []
         now = self._quiet_until = time.monotonic_ns()
         for client in self.clients:
+            client.steps_left = None
             client.discard()
             client.gauges.changes()
             client.cut = now

@@ -24,14 +24,18 @@ def variables_for(settings: Mapping[str, str]) -> dict[str, str]:
     return {f"PROFD_{name.upper()}": value for name, value in settings.items()}
 
 
-def recording_environment(base: Mapping[str, str], socket: Path, job: str) -> dict[str, str]:
+def recording_environment(
+    base: Mapping[str, str], socket: Path, job: str, torch: bool = False
+) -> dict[str, str]:
     startup = str(Path(__file__).with_name("startup"))
     others = base.get("PYTHONPATH", "").split(os.pathsep) if base.get("PYTHONPATH") else []
     return {
         **base,
+        **({"_PROFD_TORCH": "1"} if torch else {}),
         "PROFD_SOCKET": str(socket.absolute()),
         "PROFD_JOB": job,
         "PYTHONPATH": os.pathsep.join([startup, *(entry for entry in others if entry != startup)]),
+        "PERL5LIB": os.pathsep.join(filter(None, [base.get("PERL5LIB"), str(CLIENT / "perl")])),
         "_PROFD_LIBRARY": str(CLIENT / "libprofd.so.1"),
         "NVTX_INJECTION64_PATH": base.get("NVTX_INJECTION64_PATH") or str(NVTX_LIBRARY),
     }

@@ -77,8 +77,10 @@ def metadata_line(name: str, pid: int, args: dict[str, object], **more: int) -> 
 
 
 def process_lines(process: Process) -> bytes:
-    facts = {key: getattr(process, key) for key in ("host", "command", "job", "rank", "uuid")}
-    known = {key: value for key, value in facts.items() if value not in (None, "")}
+    facts = {
+        key: getattr(process, key) for key in ("host", "command", "job", "rank", "uuid", "gpus")
+    }
+    known = {key: value for key, value in facts.items() if value not in (None, "", ())}
     lines = metadata_line("process_name", process.pid, {"name": process.title, **known})
     if process.job:
         lines += metadata_line("process_labels", process.pid, {"labels": f"job {process.job}"})

@@ -11,15 +11,16 @@ import msgspec
 from profd.stacks import Sample, Stack
 
 CHART_TID = 1_000_000_000  # plus the real thread's
-_LONGEST_BRIDGE = 2 * 10**9  # a function is drawn on across a gap this long
+_LONGEST_BRIDGE = 2 * 10**9
 _SHORTEST = 1000  # ns; each level begins 1 ns after the one around it
 
 
 @dataclass
 class _Lane:
     head: bytes  # what all its lines begin with
-    end: int = 0
+    end: int = -(2**62)
     titles: tuple[bytes, ...] = ()
+    waited_in: tuple[bytes, ...] = ()  # the titles of its last waiting sample
     starts: list[int] = field(default_factory=list)
 
     def close(self, depth: int) -> list[bytes]:
@@ -64,6 +65,10 @@ class FlameChart:
         titles, shared = self._titles_of(stack), 0
         if start - lane.end <= _LONGEST_BRIDGE:
             shared = len(titles) if titles is lane.titles else _shared(titles, lane.titles)
+        if not is_running:
+            lane.waited_in = titles
+        if start > lane.end:  # it has not run all the while, so draw on only where it waits too
+            shared = min(shared, max(_shared(titles, lane.waited_in), 1))
         lines = lane.close(shared)
         lane.starts += range(start + shared, start + len(titles))
         lane.titles, lane.end = titles, max(at, start + _SHORTEST)

@@ -19,7 +19,8 @@ extern "C" {
 typedef struct profd_style {
     const char *domain;
     const char *category;
-    uint32_t color; /* 0xRRGGBB; for black, 0xFF000000 */
+    uint32_t color;       /* 0xRRGGBB; for black, 0xFF000000 */
+    const void *reserved; /* leave it NULL */
 } profd_style;
 
 /* An open range. It is 0 if the range is not being recorded, which every call accepts. */
@@ -58,12 +59,19 @@ const char *profd_result(void);
 #ifdef __cplusplus
 }
 
+/* Without a variable, a scope would end at once. */
+#if __cplusplus >= 201703L
+#define PROFD_NEEDS_A_NAME [[nodiscard]]
+#else
+#define PROFD_NEEDS_A_NAME
+#endif
+
 namespace profd {
 
 /* A range that ends with its scope: `profd::scope decode("decode");` */
 class scope {
   public:
-    explicit scope(const char *name, const profd_style &style = {}) noexcept
+    PROFD_NEEDS_A_NAME explicit scope(const char *name, const profd_style &style = {}) noexcept
         : range_(profd_begin_range(name, &style)) {}
     ~scope() { profd_end_range(range_); }
     scope(const scope &) = delete;
@@ -82,11 +90,12 @@ class scope {
 /* The same, for an operator. */
 class op : public scope {
   public:
-    explicit op(const char *name, const profd_style &style = {}) noexcept
+    PROFD_NEEDS_A_NAME explicit op(const char *name, const profd_style &style = {}) noexcept
         : scope(profd_begin_op(name, &style)) {}
 };
 
 } // namespace profd
+#undef PROFD_NEEDS_A_NAME
 #endif
 
 #endif

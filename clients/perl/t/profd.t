@@ -58,6 +58,26 @@ subtest 'wrong calls are counted, and disturb nothing' => sub {
     ok Profd::status()->{lost}{bad_frame} >= 2;
 };
 
+subtest 'hostile values lose no range' => sub {
+    package Overloaded { use overload '""' => sub { die 'it was run' }, fallback => 1 }
+    my $cycle = {};
+    $cycle->{"child$_"} = { parent => $cycle } for 1 .. 40;
+    Profd::range('cycle', args => $cycle, domain => bless({}, 'Overloaded'), color => '#102030');
+    Profd::range('huge', args => { text => 'x' x 2e6 })->set(map { ($_, 'é' x 5000) } 1 .. 100);
+    Profd::range('list', args => [1]);
+    my $events = recorded();
+    ok $events->{$_}[0]{dur} && !$events->{$_}[0]{args}{unfinished}, $_ for qw(cycle huge list);
+    is $events->{cycle}[0]{args}{color}, '#102030';
+};
+
+subtest 'a signal handler may record' => sub {
+    local $SIG{ALRM} = sub { Profd::mark('signal') };
+    Time::HiRes::ualarm(500, 500);
+    Profd::mark('once') for 1 .. 2000;
+    Time::HiRes::ualarm(0);
+    is scalar @{ recorded()->{once} }, 2000;
+};
+
 subtest 'a forked child is its own process' => sub {
     my $range = Profd::range('inherited');
     my $child = fork or do { $range->end; Profd::mark('child'); exit };
@@ -69,7 +89,7 @@ subtest 'a forked child is its own process' => sub {
 };
 
 subtest 'control' => sub {
-    is Profd::set_config(dump_period => '90s', profile_memory => 0)->{dump_period}, '90s';
+    is Profd::set_config(dump_period => '90s', profile_memory => !!0)->{dump_period}, '90s';
     like eval { Profd::set_config(dump_perod => 1) } // $@, qr/did you mean 'dump_period'/;
     like eval { Profd::set_config('alone') } // $@, qr/takes pairs/;
     Profd::stop();

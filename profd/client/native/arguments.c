@@ -2,10 +2,9 @@
 #include "native.h"
 
 static const char *const KEYWORDS[] = {
-    [NAME] = "name",           [DOMAIN] = "domain", [CATEGORY] = "category",
-    [COLOR] = "color",         [ARGS] = "args",     [FLOW_OUT] = "flow_out",
-    [FLOW_IN] = "flow_in",     [VALUE] = "value",   [TRACEBACK] = "traceback",
-    [PARAMETER_COUNT] = "gpu", /* accepted, with no effect */
+    [NAME] = "name",           [DOMAIN] = "domain",     [CATEGORY] = "category", [COLOR] = "color",
+    [ARGS] = "args",           [FLOW_OUT] = "flow_out", [FLOW_IN] = "flow_in",   [VALUE] = "value",
+    [TRACEBACK] = "traceback", [GPU] = "gpu",
 };
 
 static PyObject *parameters; /* keyword -> its index in KEYWORDS */
@@ -29,7 +28,7 @@ void parse_arguments(PyObject *const *args, Py_ssize_t count, PyObject *keywords
         PyObject *index = PyDict_GetItem(parameters, PyTuple_GET_ITEM(keywords, i));
         if (!index)
             profd_core_count_loss(PROFD_BAD_CALL);
-        else if (PyLong_AsLong(index) < PARAMETER_COUNT && args[count + i] != Py_None)
+        else if (args[count + i] != Py_None)
             given[PyLong_AsLong(index)] = args[count + i];
     }
 }
@@ -83,6 +82,7 @@ int spec_init(struct spec *spec, arguments given) {
     if (given[VALUE]) profd_core_count_loss(PROFD_BAD_CALL);
     if (given[COLOR]) spec->color = to_color(given[COLOR]);
     spec->traceback = given[TRACEBACK] && is_set(given[TRACEBACK]);
+    spec->gpu = given[GPU] && is_set(given[GPU]);
     bool has_details = given[ARGS] || given[FLOW_OUT] || given[FLOW_IN];
     if ((given[NAME] && !(spec->name = to_text(given[NAME]))) ||
         (given[DOMAIN] && !(spec->domain = to_text(given[DOMAIN]))) ||
@@ -100,6 +100,7 @@ void spec_clear(struct spec *spec) {
     Py_CLEAR(spec->domain);
     Py_CLEAR(spec->category);
     Py_CLEAR(spec->details);
+    Py_CLEAR(spec->op);
     Py_CLEAR(spec->definition);
 }
 
@@ -121,6 +122,7 @@ profd_label spec_label(const struct spec *spec) {
         .domain = str_text(spec->domain),
         .category = str_text(spec->category),
         .color = spec->color,
+        .op = str_text(spec->op),
         .stack = spec->traceback ? callers_stack() : 0,
         .locate = call_site,
         .context = spec->definition,

@@ -19,14 +19,14 @@ static profd_text text_or_mark(PyObject *str) {
     return PROFD_TEXT("?");
 }
 
-static profd_stack add_frame(profd_stack caller, PyCodeObject *code, int line) {
+static profd_stack add_frame(bool is_vital, profd_stack caller, PyCodeObject *code, int line) {
 #if PY_VERSION_HEX >= 0x030b0000
     PyObject *function = code->co_qualname;
 #else
     PyObject *function = code->co_name;
 #endif
-    return profd_core_frame(caller, text_or_mark(function), text_or_mark(code->co_filename),
-                            line > 0 ? (uint32_t)line : 0);
+    return profd_core_frame(is_vital, caller, text_or_mark(function),
+                            text_or_mark(code->co_filename), line > 0 ? (uint32_t)line : 0);
 }
 
 /* The innermost frames that are running, but for one in a file of profd's own.
@@ -46,11 +46,11 @@ static int running_frames(PyFrameObject **frames, int most) {
     return count;
 }
 
-static profd_stack stack_of(PyFrameObject **frames, int count) {
+static profd_stack stack_of(bool is_vital, PyFrameObject **frames, int count) {
     profd_stack stack = 0;
     while (count--) {
         PyCodeObject *code = PyFrame_GetCode(frames[count]);
-        stack = add_frame(stack, code, PyFrame_GetLineNumber(frames[count]));
+        stack = add_frame(is_vital, stack, code, PyFrame_GetLineNumber(frames[count]));
         Py_DECREF(code);
         if (!stack) break;
     }
@@ -59,12 +59,12 @@ static profd_stack stack_of(PyFrameObject **frames, int count) {
 
 profd_stack callers_stack(void) {
     PyFrameObject *frames[MAX_FRAMES];
-    return profd_core_enabled() ? stack_of(frames, running_frames(frames, MAX_FRAMES)) : 0;
+    return profd_core_enabled() ? stack_of(false, frames, running_frames(frames, MAX_FRAMES)) : 0;
 }
 
 profd_stack call_site(void *definition) {
     PyCodeObject *code = definition;
-    if (code) return add_frame(0, code, code->co_firstlineno);
+    if (code) return add_frame(true, 0, code, code->co_firstlineno);
     PyFrameObject *frame;
-    return stack_of(&frame, running_frames(&frame, 1));
+    return stack_of(true, &frame, running_frames(&frame, 1));
 }

@@ -14,12 +14,36 @@ PyAPI_FUNC(PyThreadState *) PyInterpreterState_ThreadHead(PyInterpreterState *in
 static PyInterpreterState *watched;
 static PyObject *on_exec, *on_uncaught;
 
+/* From 3.11 on. Without them a debugger steps into our callbacks. */
+__attribute__((weak)) void PyThreadState_EnterTracing(PyThreadState *state);
+__attribute__((weak)) void PyThreadState_LeaveTracing(PyThreadState *state);
+
+/* A program may evaluate the same code in a loop, or code that has no file. */
+static bool may_have_new_source(PyObject *code) {
+    static PyObject *last, *attribute;
+    if (code == last ||
+        !(attribute = attribute ? attribute : PyUnicode_InternFromString("co_filename")))
+        return false;
+    PyObject *file = PyObject_GetAttr(code, attribute), *before = last;
+    bool has_file = file && PyUnicode_Check(file) && PyUnicode_ReadChar(file, 0) != '<';
+    Py_XDECREF(file);
+    PyErr_Clear();
+    if (!has_file) return false;
+    last = Py_NewRef(code);
+    Py_XDECREF(before);
+    return true;
+}
+
 /* It hears every audited event, such as each id(), so it must say no quickly. */
 static int audit(const char *event, PyObject *args, void *Py_UNUSED(context)) {
     bool is_exec = event[0] == 'e' && !strcmp(event, "exec");
     if (!is_exec && (event[0] != 's' || strcmp(event, "sys.excepthook"))) return 0;
     if (!Py_IsInitialized() || PyInterpreterState_Get() != watched) return 0;
+    if (PyTuple_Size(args) != (is_exec ? 1 : 4)) return 0;
+    if (is_exec && !may_have_new_source(PyTuple_GetItem(args, 0))) return 0;
+    if (PyThreadState_EnterTracing) PyThreadState_EnterTracing(PyThreadState_Get());
     PyObject *result = PyObject_CallObject(is_exec ? on_exec : on_uncaught, args);
+    if (PyThreadState_LeaveTracing) PyThreadState_LeaveTracing(PyThreadState_Get());
     Py_XDECREF(result);
     if (result) return 0;
     if (is_exec && !PyErr_ExceptionMatches(PyExc_RecursionError))
@@ -61,6 +85,10 @@ static PyObject *declare_source(PyObject *Py_UNUSED(module), PyObject *args) {
     return declare(args, PROFD_DECLARE_SOURCE);
 }
 
+static PyObject *declare_fact(PyObject *Py_UNUSED(module), PyObject *args) {
+    return declare(args, PROFD_DECLARE_FACT);
+}
+
 static PyObject *frame(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *function, *file;
     Py_ssize_t function_size, file_size;
@@ -68,7 +96,7 @@ static PyObject *frame(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "Iy#y#I", &caller, &function, &function_size, &file, &file_size,
                           &line))
         return NULL;
-    return PyLong_FromUnsignedLong(profd_core_frame(caller,
+    return PyLong_FromUnsignedLong(profd_core_frame(true, caller,
                                                     (profd_text){function, (size_t)function_size},
                                                     (profd_text){file, (size_t)file_size}, line));
 }
@@ -98,6 +126,7 @@ static PyMethodDef functions[] = {
     {"addresses", addresses, METH_NOARGS, NULL},
     {"declare_interpreter", declare_interpreter, METH_VARARGS, NULL},
     {"declare_source", declare_source, METH_VARARGS, NULL},
+    {"declare_fact", declare_fact, METH_VARARGS, NULL},
     {"frame", frame, METH_VARARGS, NULL},
     {"mark_exception", mark_exception, METH_VARARGS, NULL},
     {"is_enabled", is_enabled, METH_NOARGS, NULL},

@@ -10,7 +10,7 @@
                           Py_ssize_t Py_UNUSED(count), PyObject *Py_UNUSED(keywords))
 
 PyObject *describe_value, *decorate, *color_names;
-static PyObject *operator_category, *is_the_programs_own;
+static PyObject *is_the_programs_own;
 
 int forgive_error(void) {
     PyObject *type, *error, *traceback;
@@ -37,14 +37,13 @@ static int parse_spec(PyObject *const *args, Py_ssize_t count, PyObject *keyword
     arguments given = {0};
     parse_arguments(args, count, keywords, given);
     introduce_thread();
-    return spec_init(spec, given);
+    return mirror && load_mirror() < 0 ? -1 : spec_init(spec, given);
 }
 
 RECORDING_CALL(op) {
     arguments given = {0};
     parse_arguments(args, count, keywords, given);
-    given[CATEGORY] = operator_category;
-    return new_range(given);
+    return new_operator(given);
 }
 
 static PyObject *none_unless(bool failed) { return failed ? NULL : Py_NewRef(Py_None); }
@@ -55,7 +54,7 @@ RECORDING_CALL(push_range) {
     profd_label label = spec_label(&spec);
     profd_lane *lane = current_lane();
     profd_handle range = profd_core_push(lane, NULL, &label, bytes_text(spec.details)).range;
-    bool failed = mirror && mirror_begin(range, &spec, !profd_core_task_of(lane)) < 0;
+    bool failed = observe_begin(range, &spec, lane) < 0;
     spec_clear(&spec);
     return none_unless(failed);
 }
@@ -63,7 +62,7 @@ RECORDING_CALL(push_range) {
 PLAIN_CALL(pop_range) {
     profd_pushed popped = profd_core_pop(current_lane(), NULL, PROFD_NO_TEXT);
     if (popped.level < 0) profd_core_count_loss(PROFD_BAD_CALL);
-    return none_unless(mirror && mirror_end(popped.range) < 0);
+    return none_unless(observe_end(popped.range) < 0);
 }
 
 RECORDING_CALL(start_range) {
@@ -72,7 +71,7 @@ RECORDING_CALL(start_range) {
     profd_label label = spec_label(&spec);
     profd_handle range =
         profd_core_begin(current_lane(), PROFD_OWN_TRACK, &label, bytes_text(spec.details));
-    bool failed = mirror && mirror_begin(range, &spec, false) < 0;
+    bool failed = observe_begin(range, &spec, NULL) < 0;
     spec_clear(&spec);
     if (failed) profd_core_end(NULL, range);
     return failed ? NULL : PyLong_FromUnsignedLongLong(range);
@@ -86,7 +85,7 @@ static PyObject *end_range(PyObject *Py_UNUSED(module), PyObject *const *args, P
     }
     profd_handle range = PyLong_AsUnsignedLongLongMask(args[0]);
     profd_core_end(NULL, range);
-    return none_unless(mirror && mirror_end(range) < 0);
+    return none_unless(observe_end(range) < 0);
 }
 
 static PyObject *record_mark(enum profd_scope scope, PyObject *const *args, Py_ssize_t count,
@@ -193,13 +192,14 @@ PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "profd.client._native",
                                      .m_size = -1, .m_methods = functions};
     if (arguments_init() < 0 || callers_init() < 0 || lanes_init() < 0 || ready_init() < 0 ||
-        range_init() < 0 || !(operator_category = PyUnicode_InternFromString("operator")) ||
-        !(describe_value = import_from("profd.client.values", "describe")) ||
+        range_init() < 0 || !(describe_value = import_from("profd.client.values", "describe")) ||
         !(is_the_programs_own = import_from("profd.client.values", "is_the_programs_own")) ||
         !(color_names = import_from("profd.colors", "NAMED")) ||
         !(decorate = import_from("profd.client.decorators", "decorate")))
         return NULL;
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddType(module, &RangeType) < 0) Py_CLEAR(module);
+    if (module && (PyModule_AddType(module, &RangeType) < 0 ||
+                   PyModule_AddFunctions(module, framework_functions) < 0))
+        Py_CLEAR(module);
     return module;
 }

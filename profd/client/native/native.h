@@ -38,6 +38,7 @@ enum parameter {
     FLOW_IN,
     VALUE,
     TRACEBACK,
+    GPU,
     PARAMETER_COUNT
 };
 typedef PyObject *arguments[PARAMETER_COUNT];
@@ -46,9 +47,10 @@ typedef PyObject *arguments[PARAMETER_COUNT];
 struct spec {
     PyObject *name, *domain, *category; /* str, or NULL */
     PyObject *details;                  /* bytes, or NULL */
-    PyObject *definition;               /* the code of a decorated function, or NULL */
+    PyObject *op;         /* the type of an operator that has its unique name, or NULL */
+    PyObject *definition; /* the code of a decorated function, or NULL */
     uint32_t color;
-    bool traceback;
+    bool traceback, gpu;
 };
 
 int arguments_init(void);
@@ -69,12 +71,25 @@ int callers_init(void);
 profd_stack callers_stack(void);
 profd_stack call_site(void *definition);
 
-/* mirror.c: call these only while `mirror` is set. They return -1 with an error that must go on. */
-extern PyObject *mirror;
-int mirror_begin(profd_handle range, const struct spec *spec, bool is_on_thread);
-int mirror_end(profd_handle range);
+/* observers.c: these return -1 with an error that must go on. */
+extern PyObject *mirror, *gpu_timer;
+int load_mirror(void); /* before a range begins, so that the time is not the range's */
+int tell_begin(profd_handle range, const struct spec *spec, bool is_on_thread);
+int tell_end(profd_handle range);
 int mirror_mark(const struct spec *spec);
 int mirror_step(void);
+
+static inline int observe_begin(profd_handle range, const struct spec *spec, profd_lane *nests_in) {
+    if (!mirror && !spec->gpu) return 0;
+    return tell_begin(range, spec, nests_in && !profd_core_task_of(nests_in));
+}
+
+static inline int observe_end(profd_handle range) {
+    return mirror || gpu_timer ? tell_end(range) : 0;
+}
+
+/* framework.c */
+extern PyMethodDef framework_functions[];
 
 /* lanes.c */
 PyObject *describe_task_hints(void);
@@ -86,6 +101,8 @@ void introduce_thread(void);
 extern PyTypeObject RangeType;
 int range_init(void);
 PyObject *new_range(arguments given);
+PyObject *new_operator(arguments given);
+PyObject *new_named_operator(arguments given, PyObject *type, PyObject *code);
 
 /* ready.c: an awaitable that gives `result` without suspending. */
 int ready_init(void);

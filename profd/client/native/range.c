@@ -16,7 +16,7 @@ typedef struct {
     struct entry *entries, only_entry;
 } Range;
 
-static PyObject *error_key;
+static PyObject *error_key, *operator_category;
 
 static Range *allocate(void) {
     Range *self = PyObject_New(Range, &RangeType);
@@ -85,9 +85,10 @@ static profd_handle end_entry(Range *self, profd_lane *lane) {
     return handle;
 }
 
-/* These two fail only with an exception from a signal handler, and only while there is a mirror. */
+/* These two fail only with an exception from a signal handler, while an observer runs. */
 
-static int enter(Range *self) {
+static int enter(Range *self, bool is_scoped) {
+    if (mirror && load_mirror() < 0) return -1;
     introduce_thread();
     profd_lane *lane = current_lane();
     if (!make_room(self)) return 0;
@@ -95,9 +96,9 @@ static int enter(Range *self) {
     profd_handle handle =
         profd_core_begin(lane, self->placement, &label, bytes_text(self->spec.details));
     self->entries[self->count++] = (struct entry){handle, lane};
-    if (!mirror) return 0;
-    bool is_on_thread = self->placement == PROFD_NESTED && !profd_core_task_of(lane);
-    if (mirror_begin(handle, &self->spec, is_on_thread) == 0) return 0;
+    if (observe_begin(handle, &self->spec,
+                      is_scoped && self->placement == PROFD_NESTED ? lane : NULL) == 0)
+        return 0;
     end_entry(self, lane); /* __exit__ will not be called */
     return -1;
 }
@@ -105,12 +106,16 @@ static int enter(Range *self) {
 static int leave(Range *self, PyObject *const *args, Py_ssize_t count) {
     if (count && args[0] != Py_None) note_error(self, args[0]);
     profd_handle handle = end_entry(self, current_lane());
-    return mirror ? mirror_end(handle) : 0;
+    return observe_end(handle);
 }
 
 static PyObject *range_enter(Range *self, PyObject *const *Py_UNUSED(args),
                              Py_ssize_t Py_UNUSED(count)) {
-    return enter(self) < 0 ? NULL : Py_NewRef(self);
+    return enter(self, true) < 0 ? NULL : Py_NewRef(self);
+}
+
+static PyObject *range_start(Range *self, PyObject *Py_UNUSED(none)) {
+    return enter(self, false) < 0 ? NULL : Py_NewRef(self);
 }
 
 static PyObject *range_exit(Range *self, PyObject *const *args, Py_ssize_t count) {
@@ -119,7 +124,7 @@ static PyObject *range_exit(Range *self, PyObject *const *args, Py_ssize_t count
 
 static PyObject *range_aenter(Range *self, PyObject *const *Py_UNUSED(args),
                               Py_ssize_t Py_UNUSED(count)) {
-    return enter(self) < 0 ? NULL : ready((PyObject *)self);
+    return enter(self, true) < 0 ? NULL : ready((PyObject *)self);
 }
 
 static PyObject *range_aexit(Range *self, PyObject *const *args, Py_ssize_t count) {
@@ -145,6 +150,7 @@ static PyObject *range_copy(Range *self, PyObject *const *args, Py_ssize_t count
     Py_XINCREF(spec->domain);
     Py_XINCREF(spec->category);
     Py_XINCREF(spec->details);
+    Py_XINCREF(spec->op);
     Py_XINCREF(spec->definition);
     if (count && !spec->name && !(spec->name = to_text(args[0]))) Py_CLEAR(copy);
     return (PyObject *)copy;
@@ -154,9 +160,9 @@ static PyObject *range_copy(Range *self, PyObject *const *args, Py_ssize_t count
 static PyObject *range_reduce(Range *self, PyObject *Py_UNUSED(none)) {
     struct spec *spec = &self->spec;
 #define OR_NONE(object) ((object) ? (object) : Py_None)
-    return Py_BuildValue("O()(OOOOIii)", &RangeType, OR_NONE(spec->name), OR_NONE(spec->domain),
+    return Py_BuildValue("O()(OOOOIiii)", &RangeType, OR_NONE(spec->name), OR_NONE(spec->domain),
                          OR_NONE(spec->category), OR_NONE(spec->details), spec->color,
-                         (int)self->placement, (int)spec->traceback);
+                         (int)self->placement, (int)spec->traceback, (int)spec->gpu);
 #undef OR_NONE
 }
 
@@ -164,9 +170,9 @@ static PyObject *range_setstate(Range *self, PyObject *state) {
     arguments given = {0};
     PyObject *details;
     unsigned color;
-    int placement, traceback = 0;
-    if (!PyArg_ParseTuple(state, "OOOOIi|i", &given[NAME], &given[DOMAIN], &given[CATEGORY],
-                          &details, &color, &placement, &traceback))
+    int placement, traceback = 0, gpu = 0;
+    if (!PyArg_ParseTuple(state, "OOOOIi|ii", &given[NAME], &given[DOMAIN], &given[CATEGORY],
+                          &details, &color, &placement, &traceback, &gpu))
         return NULL;
     for (int i = NAME; i <= CATEGORY; i++)
         if (given[i] == Py_None) given[i] = NULL;
@@ -175,6 +181,7 @@ static PyObject *range_setstate(Range *self, PyObject *state) {
     self->spec.details = PyBytes_Check(details) ? Py_NewRef(details) : NULL;
     self->spec.color = color;
     self->spec.traceback = traceback;
+    self->spec.gpu = gpu;
     self->placement = (enum profd_placement)placement;
     Py_RETURN_NONE;
 }
@@ -194,6 +201,18 @@ PyObject *new_range(arguments given) {
     PyTypeObject *name_type = given[NAME] ? Py_TYPE(given[NAME]) : &PyUnicode_Type;
     self->named_by_callable = name_type->tp_call || name_type->tp_descr_get;
     if (spec_init(&self->spec, given) < 0) Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+PyObject *new_operator(arguments given) {
+    given[CATEGORY] = operator_category;
+    return new_range(given);
+}
+
+PyObject *new_named_operator(arguments given, PyObject *type, PyObject *code) {
+    Range *self = (Range *)new_operator(given);
+    if (self && PyCode_Check(code)) self->spec.definition = Py_NewRef(code);
+    if (self && !(self->spec.op = to_text(type))) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
@@ -219,6 +238,7 @@ static PyMethodDef range_methods[] = {
     {"__setstate__", METHOD(range_setstate), METH_O, NULL},
     {"set", METHOD(range_set), METH_VARARGS | METH_KEYWORDS,
      "Add args to the range, while it is open."},
+    {"_start", METHOD(range_start), METH_NOARGS, "As __enter__, with no promise to nest."},
     {"_copy", METHOD(range_copy), METH_FASTCALL, NULL},
     {NULL, NULL, 0, NULL},
 };
@@ -239,7 +259,8 @@ PyTypeObject RangeType = {
 
 int range_init(void) {
     error_key = PyUnicode_InternFromString("error");
-    if (!error_key || PyType_Ready(&RangeType) < 0) return -1;
+    operator_category = PyUnicode_InternFromString("operator");
+    if (!error_key || !operator_category || PyType_Ready(&RangeType) < 0) return -1;
     for (int i = 0; i < CONTEXT_METHODS; i++)
         if (bind_cheaply(&RangeType, range_methods[i].ml_name) < 0) return -1;
     return 0;

@@ -32,7 +32,7 @@ _TARGET = np.dtype(
     ]
 )
 _SAMPLE = struct.Struct("8xQQIIII")
-_CODE = struct.Struct(f"8xQ6I{interpreter.LONGEST_NAME}s{interpreter.LONGEST_FILE}s")
+_CODE = struct.Struct(f"8xQ8I{interpreter.LONGEST_NAME}s{interpreter.LONGEST_FILE}s")
 _FRAME = struct.Struct("QQ")
 _WHOLE, _TOO_DEEP, _TORN = range(3)
 _MOST_THREADS = 1024  # of those that a program has when it connects; later ones cost nothing
@@ -110,6 +110,7 @@ class Attachment:
         self._unread: deque[bytes] = deque()
         self._codes: dict[int, Code] = {}
         self._older_codes: dict[int, Code] = {}
+        self._begun: dict[int, bytes] = {}  # line tables whose other parts are to come
         self._code_bytes = self._dropped = self._lost_before = 0
         namespace = os.stat("/proc/self/ns/pid").st_dev, program.namespace
         python = msgspec.structs.astuple(self.python)
@@ -166,12 +167,16 @@ class Attachment:
         )
 
     def _learn_code(self, record: bytes) -> None:
-        fingerprint, first_line, *sizes, _, name, file = _CODE.unpack_from(record)
+        fingerprint, first_line, *sizes, offset, _, total, name, file = _CODE.unpack_from(record)
         name_size, name_width, file_size, file_width = sizes
+        earlier = self._begun.pop(fingerprint, b"")[:offset]
+        if len(earlier) < offset:
+            return
+        if len(table := earlier + record[_CODE.size :]) < total:
+            self._begun = dict(list(self._begun.items())[-3:]) | {fingerprint: table}
+            return
         names = decode_str(name[:name_size], name_width), decode_str(file[:file_size], file_width)
-        code = self._codes[fingerprint] = Code(
-            self.python, *names, first_line, record[_CODE.size :]
-        )
+        code = self._codes[fingerprint] = Code(self.python, *names, first_line, table)
         self._code_bytes += code.size + 400
         if self._code_bytes > _CODE_BYTES:
             self._renew_codes()

@@ -12,7 +12,7 @@ from profd.stacks import Frame
 Address = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 Offset = Annotated[int, msgspec.Meta(ge=0, lt=1024)]
 
-LONGEST_NAME, LONGEST_FILE, LONGEST_LINES = 512, 1024, 24 << 10  # in bytes
+LONGEST_NAME, LONGEST_FILE, LONGEST_LINES = 512, 1024, 240 << 10  # in bytes
 _ENCODINGS = {2: "utf-16-le", 4: "utf-32-le"}
 _PLUMBING = {("<interpreter trampoline>", "<shim>"), ("__init__", "__init__")}  # 3.12; 3.13 on
 
@@ -61,10 +61,14 @@ class Code:
         self._starts, self._lines = array("i", [-1]), array("i", [first_line & 0xFFFFFF])
         self._frames: dict[int, Frame] = {}
         steps = _location_steps if python.code_bytecode else _line_steps
+        start = 0
         for start, step in steps(line_table):
             if step:
                 self._starts.append(start)
                 self._lines.append(self._lines[-1] + step & 0xFFFFFF)
+        if len(line_table) >= LONGEST_LINES:  # the rest is unknown
+            self._starts.append(start)
+            self._lines.append(0)
         self.size = 200 + len(function) + len(file) + 8 * len(self._lines)
 
     def frame(self, instruction: int) -> Frame:

@@ -1,5 +1,6 @@
 """One look at a process from outside: for the poll sampler, and for `profctl stacks`."""
 
+import time
 from functools import partial
 from pathlib import Path
 
@@ -7,8 +8,7 @@ from profd.sources.stacks.memory import Memory
 from profd.sources.stacks.native import NativeNames
 from profd.sources.stacks.program import Program
 from profd.sources.stacks.threads import Threads
-from profd.sources.stacks.walker import Walker
-from profd.stacks import Frame
+from profd.sources.stacks.walker import Sighting, Walker
 
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 CLOSED = "it has changed user, or is not dumpable, and so its memory is not its user's to read"
@@ -58,14 +58,12 @@ class Observer:
             self._walker = Walker(self._memory, python)
         return self._walker.threads()
 
-    def frames(
-        self, tid: int, state: int | None, is_running: bool = True
-    ) -> tuple[list[Frame], int]:
+    def frames(self, tid: int, state: int | None, is_running: bool = True) -> Sighting:
         """Python's, with the running task; else the native function that it waits in, if any."""
-        frames, task = self._walker.walk(state, is_running) if self._walker and state else ([], 0)
-        if not frames and (address := self.threads.waits_at(tid)):
-            frames = [self.native.frame(address)]
-        return frames, task
+        if self._walker and state and (seen := self._walker.walk(state, is_running)).frames:
+            return seen
+        address = self.threads.waits_at(tid)
+        return Sighting([self.native.frame(address)] if address else [], 0, time.monotonic_ns())
 
     def shown_id(self, tid: int) -> int:
         """In a container the main thread has the container's number for the process."""

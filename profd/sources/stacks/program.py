@@ -29,7 +29,7 @@ class Program(Protocol):
 
     def interpreter(self) -> Interpreter | None: ...
 
-    def sources(self) -> Sources:
-        """The same object for as long as its answers stay the same."""
+    def sources(self, at: int) -> Sources:
+        """As they were then. The same object for as long as its answers stay the same."""
 
     def thread_name(self, tid: int) -> str | None: ...

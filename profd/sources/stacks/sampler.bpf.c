@@ -30,7 +30,7 @@ enum { ARRAY = 2, PER_CPU_ARRAY = 6, LRU_HASH = 9, RING_BUFFER = 27, MAPPABLE = 
 enum { USER_STACK = 1 << 8, UNREAD_BYTES = 0, NO_WAKEUP = 1, FORCE_WAKEUP = 2 };
 
 enum { TARGETS = 4096, RING_BYTES = 2 << 20, MAX_THREADS = 2048, MAX_FRAMES = 256 };
-enum { MAX_NAME = 512, MAX_FILE = 1024, MAX_LINES = 24 << 10 };
+enum { MAX_NAME = 512, MAX_FILE = 1024, MAX_LINES = 24 << 10, MAX_PARTS = 10 };
 enum record_kind { SAMPLE, CODE };
 enum walk { WHOLE, TOO_DEEP, TORN, GOES_ON };
 
@@ -61,7 +61,8 @@ struct sample {
 struct code {
     u32 kind, serial;
     u64 fingerprint;
-    u32 first_line, name_size, name_width, file_size, file_width, lines_size;
+    u32 first_line, name_size, name_width, file_size, file_width;
+    u32 lines_offset, lines_size, lines_total; /* a long table takes several records */
     u8 name[MAX_NAME], file[MAX_FILE], lines[MAX_LINES];
 };
 
@@ -169,8 +170,8 @@ INLINE u64 introduce(struct target *target, struct code *out, u64 code) {
     struct data file = str_data(python, word_at(code + python->code_file));
     struct data lines = bytes_data(word_at(code + python->code_lines));
     u32 first_line = word_at(code + python->code_first_line), yes = 1;
-    u64 fingerprint =
-        mix_ending(mix_ending(mix_ending(mix(target->salt, first_line), name), file), lines);
+    u64 fingerprint = mix(mix(target->salt, first_line), file.address);
+    fingerprint = mix_ending(mix_ending(mix_ending(fingerprint, name), file), lines);
     if (map_lookup(&codes_sent, &fingerprint)) return fingerprint;
 
     out->kind = CODE;
@@ -181,9 +182,18 @@ INLINE u64 introduce(struct target *target, struct code *out, u64 code) {
     out->name_width = name.width;
     out->file_size = copy(out->file, MAX_FILE, file);
     out->file_width = file.width;
-    out->lines_size = copy(out->lines, MAX_LINES, lines);
-    if (!send(out, __builtin_offsetof(struct code, lines) + at_most(out->lines_size, MAX_LINES)))
-        map_update(&codes_sent, &fingerprint, &yes, 0);
+    out->lines_total = at_most(lines.size, MAX_PARTS * MAX_LINES);
+    for (u32 part = 0; part < MAX_PARTS; part++) {
+        u32 offset = out->lines_offset = part * MAX_LINES;
+        if (part && offset >= lines.size) break;
+        struct data rest = {lines.address + offset, lines.size - offset, 1};
+        out->lines_size = copy(out->lines, MAX_LINES, rest);
+        if (send(out,
+                 __builtin_offsetof(struct code, lines) + at_most(out->lines_size, MAX_LINES)) ||
+            (rest.size && !out->lines_size))
+            return fingerprint;
+    }
+    map_update(&codes_sent, &fingerprint, &yes, 0);
     return fingerprint;
 }
 

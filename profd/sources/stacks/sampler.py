@@ -79,7 +79,8 @@ class Sampler:
             self._programs = programs
             self._wake()
         since = self._serving and self._serving.busy_since
-        if (programs and not self._thread) or (since and time.monotonic() - since > _PATIENCE):
+        is_running = self._thread and self._thread.is_alive()
+        if (programs and not is_running) or (since and time.monotonic() - since > _PATIENCE):
             self._serving = None
             self._thread = threading.Thread(target=self._run, name="sampler", daemon=True)
             self._thread.start()

@@ -50,7 +50,7 @@ class Subject:
         self._named_at = 0
         self._stacks: dict[object, Stack] = {}
         self._remembered_frames = 0
-        self._sources: Sources = program.sources()
+        self._sources: Sources = program.sources(0)
         self._decoding_credit, self._decoded_at = 1.0, time.monotonic()
 
     @property
@@ -88,7 +88,6 @@ class Subject:
         if not self.program.is_as_it_connected() and self.observer.threads.has_memory():
             attachment.drop_unread()  # some are from after its change
             return
-        self._check_sources()
         now, began = time.monotonic(), time.thread_time()
         credit = min(self._decoding_credit + (now - self._decoded_at) * _DECODING_SHARE, 1.0)
         while attachment.has_unread:
@@ -102,6 +101,7 @@ class Subject:
         self._report.lost += attachment.new_losses()
 
     def _stack_of(self, tick: Tick, attachment: Attachment) -> Stack | None:
+        self._check_sources(tick.at)
         native = self.observer.native.frame(tick.native_address)
         if stack := self._stacks.get((tick.python, native)):
             return stack
@@ -132,7 +132,7 @@ class Subject:
 
     def _look_at_threads(self, running_weight: int, waiting_weight: int) -> None:
         """A kind of thread with no weight is passed over."""
-        self._check_sources()
+        self._check_sources(self._looked_at)
         weights = {True: 0 if self.attachment else running_weight, False: waiting_weight}
         try:
             states = self.observer.python_threads()
@@ -164,8 +164,7 @@ class Subject:
             self._cpu_time = None
         if not weights[is_running]:
             return None
-        at = time.monotonic_ns()
-        frames, task = self.observer.frames(tid, state, is_running)
+        frames, task, at = self.observer.frames(tid, state, is_running)
         if not frames:
             return None
         stack = self._stacks.get(key := tuple(frames)) or self._remember(key, frames)
@@ -205,8 +204,8 @@ class Subject:
             self._names[tid] = self.observer.thread_name(tid)
         return self._names[tid]
 
-    def _check_sources(self) -> None:
-        sources = self.program.sources()
+    def _check_sources(self, at: int) -> None:
+        sources = self.program.sources(at)
         if sources is not self._sources or self._remembered_frames > _MOST_REMEMBERED_FRAMES:
             self._sources, self._stacks, self._remembered_frames = sources, {}, 0
 

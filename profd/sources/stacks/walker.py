@@ -2,6 +2,7 @@
 
 import contextlib
 import struct
+import time
 from typing import NamedTuple
 
 from profd.sources.stacks import interpreter
@@ -11,8 +12,10 @@ from profd.stacks import MOST_FRAMES, TOO_DEEP, TORN, Frame
 
 _PAGE = 4096
 _COPIES, _ATTEMPTS = 3, 3
+_LONGEST_READ = 10**6  # ns; if the daemon is interrupted, the time of a read is in doubt
 _MOST_THREADS = 2048
 _CODE_BYTES = 4 << 20
+_TELLING_BYTES = 1024  # of a line table
 _WORD = struct.Struct("Q")
 _STR_HEAD = struct.Struct("16xQ8xI")
 
@@ -41,6 +44,12 @@ class _Pages(dict[int, memoryview]):
         for copy in copies:
             copy.update(zip(self, pages, strict=False))
         return copies
+
+
+class Sighting(NamedTuple):
+    frames: list[Frame]  # outermost first
+    task: int
+    at: int
 
 
 class _KnownCode(NamedTuple):
@@ -86,16 +95,18 @@ class Walker:
                 state = following
         return found
 
-    def walk(self, state: int, is_running: bool) -> tuple[list[Frame], int]:
-        """A thread's frames, outermost first, and its running task. Torn frames are left out."""
+    def walk(self, state: int, is_running: bool) -> Sighting:
+        """Torn frames are left out."""
         if self._code_bytes > _CODE_BYTES:
             self._codes, self._code_bytes = {}, 0
         scout, first = _Pages(self._memory), []
         with contextlib.suppress(BadAddress):
             first = self._chain(scout, state)
         for _ in range(_ATTEMPTS):
+            began = at = time.monotonic_ns()
             try:
                 copies = scout.copies(_COPIES if is_running else 1)
+                at = time.monotonic_ns()
                 chains = [self._chain(copy, state) for copy in copies]
                 chain, is_whole = _agreed(chains if is_running else [first, *chains])
                 task = self._task(copies[0], state)
@@ -104,19 +115,19 @@ class Walker:
             # A name counts only if it was the same before the copies as after them.
             addresses = {code for _, code, _ in chain}
             codes = self._unchanged_codes(addresses)
-            if (chain or is_whole) and len(codes) == len(addresses):
+            if (chain or is_whole) and len(codes) == len(addresses) and at - began < _LONGEST_READ:
                 break
             self._learn_codes(addresses - codes.keys())
         else:
             known = [code in codes for _, code, _ in chain]
-            chain, is_whole = chain[: [*known, False].index(False)], False
+            chain, is_whole = chain[: [*known, False].index(False)], is_whole and all(known)
         frames = [TOO_DEEP] if len(chain) > MOST_FRAMES else []
         for _, address, instruction in chain[-MOST_FRAMES:]:
             if (code := codes[address]) and not code.is_plumbing:
                 if self.python.code_bytecode:
                     instruction = (instruction - address - self.python.code_bytecode) // 2
                 frames.append(code.frame(instruction & 0xFFFFFFFF))
-        return frames if is_whole else [*frames, TORN], task
+        return Sighting(frames if is_whole else [*frames, TORN], task, (began + at) // 2)
 
     def _chain(self, pages: _Pages, state: int) -> list[_RawFrame]:
         python, word = self.python, pages.word
@@ -169,7 +180,9 @@ class Walker:
         name, file, table = (memory.read([piece]) for piece in (name_at, file_at, lines_at))
         names = decode_str(name, name_width), decode_str(file, file_width)
         code = Code(python, *names, first_line, table)
-        return _KnownCode(code, [*pieces, name_at, file_at, lines_at], head + name + file + table)
+        start = table[:_TELLING_BYTES]
+        pieces += name_at, file_at, (lines + 32, len(start))
+        return _KnownCode(code, pieces, head + name + file + start)
 
     def _str(self, address: int, longest: int) -> tuple[Piece, int]:
         """Where its characters are, and their width."""

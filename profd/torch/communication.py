@@ -1,0 +1,238 @@
+"""Sends, receives and collectives, seen in the dispatcher, where DDP's own calls pass too."""
+
+import atexit
+import contextlib
+import functools
+import time
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from profd.client import _native
+from profd.torch import gpu_time
+from profd.torch.patching import COMMUNICATION, Feature, Span, hide_from_compiler, is_on
+
+# c10d's name for each, and ours.
+_OPERATIONS = {
+    "allreduce_": "all_reduce",
+    "allreduce_coalesced_": "all_reduce",
+    "broadcast_": "broadcast",
+    "reduce_": "reduce",
+    "allgather_": "all_gather",
+    "_allgather_base_": "all_gather",
+    "allgather_coalesced_": "all_gather",
+    "allgather_into_tensor_coalesced_": "all_gather",
+    "reduce_scatter_": "reduce_scatter",
+    "_reduce_scatter_base_": "reduce_scatter",
+    "reduce_scatter_tensor_coalesced_": "reduce_scatter",
+    "gather_": "gather",
+    "scatter_": "scatter",
+    "alltoall_": "all_to_all",
+    "alltoall_base_": "all_to_all",
+    "barrier": "barrier",
+    "monitored_barrier_": "barrier",
+    "send": "send",
+    "recv_": "recv",
+    "recv_any_source_": "recv",
+}
+_SETTLING = 0.02
+
+
+class _Launch(NamedTuple):
+    handle: int
+    is_queued: bool  # on a GPU, as by NCCL, whose work counts as done once it is queued
+    is_async: bool
+    interval: gpu_time.Interval | None
+
+
+@dataclass
+class _Calls:
+    counts: Counter[tuple[Any, ...]] = field(default_factory=Counter)  # alike on all ranks
+    unordered: set[tuple[str, int]] = field(default_factory=set)  # tags received from anyone
+    awaited: dict[int, tuple[int, Any]] = field(default_factory=dict)  # by the id of their work
+    just_launched: Any = None  # keeps the work's Python object until the program has it too
+    library: Any = None
+
+
+_calls = _Calls()
+
+
+def _bytes_in(tensors: Any) -> int:
+    if isinstance(tensors, list | tuple):
+        return sum(map(_bytes_in, tensors))
+    return int(tensors.numel() * tensors.element_size())
+
+
+def _is_queued(tensors: Any, group: Any) -> bool:
+    while isinstance(tensors, list | tuple) and tensors:
+        tensors = tensors[0]
+    return (
+        getattr(tensors, "is_cuda", False)
+        and "gloo" not in group._get_backend(tensors.device).name()
+    )
+
+
+def _global_rank(group: Any, rank: int) -> int:
+    with contextlib.suppress(ValueError, RuntimeError):  # the group is not torch.distributed's
+        return int(dist.get_global_rank(group, rank))
+    return rank
+
+
+def _name_of(group: Any) -> str:
+    with contextlib.suppress(RuntimeError):
+        return str(group.group_name)
+    return ""
+
+
+def _launch(name: str, given: dict[str, Any]) -> _Launch | None:
+    """It counts even while the switch is off, so that ranks go on agreeing."""
+    group = dist.ProcessGroup.unbox(given["process_group"])
+    args: dict[str, Any] = {"group": _name_of(group), "group_size": group.size()}
+    key: tuple[Any, ...] = (args["group"],)
+    if "tag" in given:
+        own, peer = group.rank(), given.get("dst", given.get("src"))
+        key += (own, peer) if name == "send" else (peer, own)
+        key += (given["tag"],)
+        args |= {"peer": None if peer is None else _global_rank(group, peer), "tag": given["tag"]}
+        if peer is None:
+            _calls.unordered.add((args["group"], given["tag"]))
+    elif "root_rank" in given:
+        args["peer"] = _global_rank(group, given["root_rank"])
+    args["sequence"] = _calls.counts[key]
+    _calls.counts[key] += 1
+    if not is_on(COMMUNICATION):
+        return None
+
+    tensors = [
+        value
+        for argument, value in given.items()
+        if argument.startswith(("input", "tensor", "output"))
+    ]
+    inputs = next((given[argument] for argument in given if argument.startswith("input")), None)
+    has_inputs = inputs is not None and not (isinstance(inputs, list) and not inputs)
+    args["bytes"] = 0 if name == "barrier" else _bytes_in(inputs if has_inputs else tensors[0])
+    flow: dict[str, Any] = {}
+    if "tag" in given and (name == "send" or (args["group"], given["tag"]) not in _calls.unordered):
+        flow["flow_out" if name == "send" else "flow_in"] = " ".join(
+            map(str, (*key, args["sequence"]))
+        )
+    is_queued = _is_queued(tensors[0], group)
+    interval = gpu_time.begin(name, args) if is_queued else None
+    handle = _native.start_range(name, category="communication", args=args, **flow)
+    return _Launch(handle, is_queued, given.get("async_op", True), interval)
+
+
+def _end(handle: int, timed: str, at: int | None = None, error: type | None = None) -> None:
+    failure = {"error": error.__name__} if error else {}
+    _native.end_range_with(handle, {"timed": timed, **failure}, at or 0)
+
+
+def _on_done(handle: int, future: Any) -> None:
+    """On one of the backend's threads."""
+    try:
+        future.value()
+    except Exception as error:
+        _end(handle, "completion", error=type(error))
+    else:
+        _end(handle, "completion")
+
+
+def _future_of(work: Any) -> Any:
+    with contextlib.suppress(RuntimeError):
+        return work and work.get_future()
+    return None
+
+
+def _follow(launch: _Launch, result: Any) -> None:
+    boxed = result[-1] if isinstance(result, tuple) else result
+    work = None if boxed is None else dist.Work.unbox(boxed)
+    if launch.is_queued:
+        _follow_on_gpu(launch, work)
+    elif work is None:
+        _end(launch.handle, "completion")
+    elif future := _future_of(work):
+        future.add_done_callback(functools.partial(_on_done, launch.handle))
+    else:  # waiting for it ourselves would hang the program's own wait
+        forget = functools.partial(_on_released, id(work))
+        _calls.awaited[id(work)] = launch.handle, weakref.ref(work, forget)
+        _calls.just_launched = work
+
+
+def _follow_on_gpu(launch: _Launch, work: Any) -> None:
+    handle, _, is_async, interval = launch
+    if not interval:
+        _end(handle, "launch")
+        return
+    interval.on_end = lambda at: _end(handle, "completion" if at else "launch", at)
+    if work is None and not is_async:  # it ran on the caller's own stream
+        gpu_time.finish(interval)
+    elif future := _future_of(work):  # its callbacks get a stream that waits for the work
+        future.add_done_callback(lambda _: gpu_time.finish(interval))
+    else:
+        gpu_time.abandon(interval)
+
+
+def _on_released(key: int, _: object) -> None:
+    if found := _calls.awaited.pop(key, None):
+        _end(found[0], "release")
+
+
+class _Waiting:
+    def __init__(self, work: Any) -> None:
+        self._key = id(work)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
+        if found := _calls.awaited.pop(self._key, None):
+            _end(found[0], "wait", error=kind)
+        _calls.just_launched = None
+
+
+def _describe_wait(work: Any, /, *_: Any, **__: Any) -> Span | None:
+    return _Waiting(work) if id(work) in _calls.awaited else None
+
+
+def _kernel(operation: Any, name: str, feature: Feature) -> Any:
+    arguments = [argument.name for argument in operation._schema.arguments]
+    own_key = torch._C.DispatchKey.BackendSelect
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        launch = feature.attempt(_launch, name, dict(zip(arguments, args, strict=False)))
+        try:
+            result = operation.redispatch(keys.remove(own_key), *args)
+        except BaseException as error:
+            if launch:
+                _end(launch.handle, "launch", error=type(error))
+                if launch.interval:
+                    gpu_time.abandon(launch.interval)
+            raise
+        if launch:
+            feature.attempt(_follow, launch, result)
+        return result
+
+    hide_from_compiler(kernel.__code__, with_callees=True)
+    return kernel
+
+
+def _let_callbacks_finish() -> None:
+    """A backend's thread that wants the GIL once Python has begun to end aborts the process."""
+    if _calls.counts:
+        time.sleep(_SETTLING)
+
+
+def install(feature: Feature) -> None:
+    if not dist.is_available():
+        return
+    feature.patch(dist.Work, "wait", _describe_wait)
+    _calls.library = torch.library.Library("c10d", "IMPL")
+    for own_name, name in _OPERATIONS.items():
+        if operation := getattr(torch.ops.c10d, own_name, None):
+            kernel = _kernel(operation.default, name, feature)
+            _calls.library.impl(own_name, kernel, "BackendSelect", with_keyset=True)
+    atexit.register(_let_callbacks_finish)

@@ -1,0 +1,113 @@
+"""How profd gets between a program and PyTorch without either noticing."""
+
+import functools
+import json
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+
+from profd.client import _hooks, _native, values
+
+T = TypeVar("T")
+Span = AbstractContextManager[Any, Any]
+Describe = Callable[..., Span | None]
+
+_IS_PROFD_WRAPPER = True  # so that stacks end at the callers of this file
+
+# As in profd/daemon/layout.py.
+LAYERS, OPS, MEMORY, API, COMMUNICATION = 2, 4, 8, 16, 32
+_VARIABLES = {
+    LAYERS: ("LAYERS", "SYMBOLIC"),
+    OPS: ("OPS", "IMPERATIVE"),
+    MEMORY: ("MEMORY",),
+    API: ("API",),
+    COMMUNICATION: ("COMMUNICATION",),
+}
+
+
+def _is_set(switch: int) -> bool:
+    given = (os.environ.get(f"PROFD_PROFILE_{name}") for name in _VARIABLES[switch])
+    text = next(filter(None, given), "off" if switch == OPS else "on")
+    return text.strip().lower() not in ("false", "no", "off", "0")
+
+
+_UNTIL_A_DAEMON_SAYS = sum(filter(_is_set, _VARIABLES))
+
+
+def is_on(switch: int) -> bool:
+    return bool((_native.switches() or _UNTIL_A_DAEMON_SAYS) & switch)
+
+
+@functools.cache
+def tell(pid: int, **fact: str) -> None:
+    """Once for each process: a `warning` for `status`, a `gpu` that it uses, or its `title`."""
+    _hooks.declare_fact(json.dumps({"pid": pid, **fact}).encode())
+
+
+def hide_from_compiler(code: CodeType, with_callees: bool = False) -> None:
+    """Else each use of it counts against dynamo's limit of recompilations."""
+    frames = torch._C._dynamo.eval_frame
+    callees = frames._FrameAction.SKIP if with_callees else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(
+        code, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees)
+    )
+
+
+class Feature:
+    """Its first failure turns it off, and never reaches the program."""
+
+    on_exception: Callable[[BaseException], None] = staticmethod(lambda error: None)
+
+    def __init__(self, name: str) -> None:
+        self.name, self.works = name, True
+
+    def fail(self, error: Exception) -> None:
+        if values.is_the_programs_own(error):
+            raise error
+        if not isinstance(error, RecursionError):  # then the program is about to have its own
+            self.works = False
+            why = f"{type(error).__name__}: {error}"[:300]
+            tell(os.getpid(), warning=f"no {self.name} with PyTorch {torch.__version__}: {why}")
+
+    def attempt(self, work: Callable[..., T], *args: Any) -> T | None:
+        if self.works:
+            try:
+                return work(*args)
+            except Exception as error:
+                self.fail(error)
+        return None
+
+    def patch(self, owner: Any, name: str, describe: Describe) -> None:
+        setattr(owner, name, self.wrap(getattr(owner, name), describe))
+
+    def wrap(self, original: Callable[..., T], describe: Describe) -> Callable[..., T]:
+        """`describe` gets each call's arguments, and gives what to run it in, if anything.
+
+        It is not asked within torch.compile, whether that is tracing or running.
+        """
+        is_tracing = torch.compiler.is_compiling
+        is_running_compiled = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+        def wrapper(*args: Any, **kwargs: Any) -> T:
+            if is_tracing() or is_running_compiled() is not None or not self.works:
+                return original(*args, **kwargs)
+            span = None
+            try:
+                span = describe(*args, **kwargs)
+            except Exception as error:
+                self.fail(error)
+            try:
+                if span is None:
+                    return original(*args, **kwargs)
+                with span:
+                    return original(*args, **kwargs)
+            except RuntimeError as error:
+                Feature.on_exception(error)
+                raise
+
+        hide_from_compiler(wrapper.__code__)
+        return functools.wraps(original)(wrapper)

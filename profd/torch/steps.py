@@ -1,0 +1,134 @@
+"""Steps, found from the optimizer: each ends when it has stepped, and the next begins at once."""
+
+import atexit
+import functools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from torch.optim import Optimizer
+
+from profd.client import _native
+from profd.torch import chores, gpu_time
+from profd.torch.patching import API, Feature, Span, is_on
+
+_MOST_STEPS_WITHOUT_LEADER = 16
+_ZERO_GRAD = _native.range("zero_grad", category="optimizer")
+
+
+class _Steps:
+    def __init__(self) -> None:
+        self.are_expected = False  # there is an optimizer
+        self.is_open = self.has_backward = False
+        self._count = 0  # of our own calls of step()
+        self._interval: gpu_time.Interval | None = None
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._leader, self._without_leader = 0, 0
+
+    @property
+    def are_ours(self) -> bool:
+        """Not once the program has called profd.step() itself."""
+        return _native.step_count() == self._count
+
+    def begin(self) -> None:
+        gpu_time.finish(self._interval)
+        self._interval, self.has_backward = None, False
+        if not self.are_ours:
+            self.are_expected = self.is_open = False
+        elif is_on(API):
+            _native.step()
+            self._count, self.is_open = self._count + 1, True
+            self._interval = gpu_time.begin("step", {"step": self._count - 1})
+        elif self.is_open:
+            _native.end_step(True)
+            self.is_open = False
+
+    def note_optimizer(self, optimizer: Optimizer) -> None:
+        """Of several that take turns, the last to be seen ends the step."""
+        self._without_leader += 1
+        if optimizer not in self._optimizers or self._without_leader > _MOST_STEPS_WITHOUT_LEADER:
+            self._optimizers.add(optimizer)
+            self._leader = id(optimizer)
+        if id(optimizer) == self._leader:
+            self._without_leader = 0
+            self.begin()
+
+    def end_with_program(self) -> None:
+        """What follows the last step is no step, unless the program failed in it."""
+        if self.is_open and self.are_ours:
+            _native.end_step(self.has_backward or hasattr(sys, "last_value"))
+
+
+_steps = _Steps()
+_stepping: set[int] = set()  # the threads that are within an optimizer
+
+
+def _begin_anew() -> None:
+    global _steps
+    _steps = _Steps()
+
+
+def note_work() -> None:
+    """The first step begins with the first work after an optimizer is made."""
+    if _steps.are_expected and not _steps.is_open and is_on(API):
+        _steps.begin()
+
+
+def note_backward() -> None:
+    note_work()
+    _steps.has_backward = True
+
+
+@contextmanager
+def _stepping_of(optimizer: Optimizer, feature: Feature) -> Iterator[None]:
+    name, thread = f"{type(optimizer).__name__}.step", threading.get_ident()
+    _stepping.add(thread)
+    try:
+        with _native.range(name, category="optimizer") if is_on(API) else nullcontext():
+            yield
+    finally:
+        _stepping.discard(thread)
+    feature.attempt(_steps.note_optimizer, optimizer)
+    chores.do_if_due(is_between_layers=True)
+
+
+def _subclasses(kind: Any) -> list[type]:
+    return [kind, *(each for child in kind.__subclasses__() for each in _subclasses(child))]
+
+
+def install(feature: Feature) -> None:
+    def describe_step(optimizer: Optimizer, /, *_: Any, **__: Any) -> Span | None:
+        return None if threading.get_ident() in _stepping else _stepping_of(optimizer, feature)
+
+    def describe_zero_grad(*_: Any, **__: Any) -> Span | None:
+        _steps.are_expected = _steps.are_ours
+        note_work()
+        return _ZERO_GRAD if is_on(API) else None
+
+    def describe_init(*_: Any, **__: Any) -> None:
+        _steps.are_expected = _steps.are_ours
+
+    # PyTorch wraps a class's step() when its first optimizer is made. A scheduler keeps that
+    # wrapper, so for a class that has one already, profd goes inside it.
+    add_hooks = Optimizer.profile_hook_step
+    for step in {vars(kind).get("step") for kind in _subclasses(Optimizer)}:
+        while step is not None and step.__code__.co_filename != add_hooks.__code__.co_filename:
+            step = getattr(step, "__wrapped__", None)
+        if step is not None and getattr(step, "hooked", False) and step.__closure__:
+            cell = step.__closure__[step.__code__.co_freevars.index("func")]
+            cell.cell_contents = feature.wrap(cell.cell_contents, describe_step)
+            _steps.are_expected = True
+
+    @functools.wraps(add_hooks)
+    def profile_hook_step(step: Any) -> Any:
+        return add_hooks(feature.wrap(step, describe_step))
+
+    Optimizer.profile_hook_step = staticmethod(profile_hook_step)
+    feature.patch(Optimizer, "zero_grad", describe_zero_grad)
+    feature.patch(Optimizer, "__init__", describe_init)
+    os.register_at_fork(after_in_child=_begin_anew)
+    atexit.register(lambda: _steps.end_with_program())

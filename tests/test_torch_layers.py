@@ -1,0 +1,251 @@
+"""Layers, forward and backward, and that the program computes just what it did."""
+
+import json
+import sys
+from collections import Counter
+
+import pytest
+
+from tests.support.pytorch import NET, inside, operators, script, start
+from tests.support.traces import Trace
+
+
+@pytest.fixture
+def run(host, daemon):
+    def run(*sources, **options):
+        output = start(host, *sources, **options).finish()
+        trace = Trace(*daemon.dump())
+        assert trace.lost() == {} and "with PyTorch" not in daemon.log
+        trace.output = output
+        return trace
+
+    return run
+
+
+def test_every_step_has_the_same_layers_forward_and_backward(host, run):
+    trace = run(
+        "model = Net(); train(model, 3)\nwith torch.no_grad():\n for _ in range(2): model(torch.ones(1, 8))"
+    )
+    backward = [
+        "Net",
+        *(
+            f"Net.layers.{n}{part}"
+            for n in (1, 0)
+            for part in ["", ".act#1", ".fc2", ".act", ".fc1"]
+        ),
+    ]
+    assert operators(trace) == (NET + [f"{name}.backward" for name in backward]) * 3 + NET * 2
+    parents = {each["name"]: each["parent"] for each in trace.slices()}
+    assert parents["Net.layers.1.fc2"] == "Net.layers.1"
+    assert parents["Net.layers.1.fc2.backward"] == "Net.layers.1.backward"
+    assert (parents["Net.layers.1.backward"], parents["Net.backward"]) == (
+        "Net.backward",
+        "backward",
+    )
+    assert (
+        trace.ranges("Net.layers.0")[0]["args"].items()
+        >= {"op": "Block", "parameters": 144}.items()
+    )
+    assert trace.call_sites()["Net.layers.0"].function.endswith("forward")
+
+    steps = trace.ranges("step")
+    assert [step["args"]["step"] for step in steps] == [0, 1, 2]
+    for step in steps:
+        names = [e["name"] for e in inside(trace, step) if e["cat"] not in ("operator", "gc")]
+        assert names == ["zero_grad", "backward", "SGD.step"]
+
+
+def test_names_of_models_that_are_odd(run):
+    trace = run("""
+        import dataclasses, gc, weakref
+        class Odd(nn.Module):
+            __hash__ = None
+            def forward(self, x, module=None): return self.extra(nn.Tanh()(x)) if hasattr(self, "extra") else x
+        x, first = torch.ones(1, 8), Block()
+        second = copy.deepcopy(pickle.loads(pickle.dumps(first)))
+        first.fc1(x); first(x); second.fc1(x); first.fc1(x)
+        for _ in range(2): nn.MSELoss()(x, x)
+        odd = Odd(); odd(x, module=1); odd.extra = nn.LazyLinear(2); odd(x); odd(x)
+        gone = weakref.ref(first); del first; assert gone() is None
+    """)
+    assert operators(trace) == [
+        *[
+            "Linear",
+            "Block",
+            "Block.fc1",
+            "Block.act",
+            "Block.fc2",
+            "Block.act#1",
+            "Linear#1",
+            "Block.fc1",
+        ],
+        *["MSELoss", "MSELoss", "Odd"],
+        *["Odd", "Odd.Tanh", "Odd.extra"] * 2,
+    ]
+    assert [each["args"]["parameters"] for each in trace.ranges("Odd.extra")] == [None, 18]
+    assert not trace.ranges("step")
+
+
+DIGEST = """
+    import hashlib
+    from torch.utils.checkpoint import checkpoint
+    class Saving(Net):
+        def forward(self, x):
+            x = checkpoint(self.layers[0], x.requires_grad_(), use_reentrant=True)
+            return checkpoint(self.layers[1], nn.functional.dropout(x), use_reentrant=False)
+    def digest(model, loss):
+        tensors = [loss, *model.parameters(), *(p.grad for p in model.parameters())]
+        print(hashlib.sha256(b"".join(t.detach().numpy().tobytes() for t in tensors)).hexdigest())
+    for model in Net(), Saving(): digest(model, train(model, 3, torch.optim.AdamW(model.parameters())))
+    model, x = Net(), torch.randn(2, 8, requires_grad=True)
+    (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+    slope.norm().backward(); digest(model, slope)
+    digest(model, torch.func.vmap(torch.func.grad(lambda row: model(row).sum()))(x))
+    digest(model, torch.jit.script(model)(x) + torch.jit.trace(model, x)(x) + torch.fx.symbolic_trace(model)(x))
+    digest(model, torch.export.export(model, (x,)).module()(x))
+"""
+QUIET = {"PYTHONWARNINGS": "ignore"}
+
+
+def test_results_are_bit_identical(host, run):
+    trace = run(DIGEST, env=QUIET)
+    assert (
+        trace.output == start(host, DIGEST, torch=False, env=QUIET | {"PROFD_DISABLE": 1}).finish()
+    )
+    counts = Counter(operators(trace))
+    assert (counts["Saving.layers.0.fc1"], counts["Saving.layers.0.fc1.backward"]) == (6, 3)
+    assert (counts["Saving.layers.1.fc1"], counts["Saving.layers.1.fc1.backward"]) == (6, 3)
+    assert not [each for each in trace.ranges() if "error" in each["args"]]
+    trace.slices()
+
+
+COMPILED = """
+    import json
+    from torch._dynamo.utils import counters
+    def backend(graph, _): graphs.append(graph); return graph
+    graphs, options = [], {"backend": backend, "fullgraph": True}
+    train(torch.compile(Net(), **options), 3)
+    in_place = Net(); in_place.layers[1].compile(**options); train(in_place, 3)
+    inner = Block()
+    @torch.compile(**options)
+    def helper(x): return inner(x) + 1
+    for _ in range(3): helper(torch.ones(8))
+    torch.compile(lambda x: helper(x) * 2, **options)(torch.ones(8))
+    for n in range(12):
+        scope = {"nn": nn}; exec(f"class M(nn.Module):\\n def forward(self, x): return x + {n}", scope)
+        torch.compile(scope["M"](), **options)(torch.ones(1))
+    optimizer = torch.optim.SGD(inner.parameters(), 0.1); inner(torch.ones(8)).sum().backward()
+    step = torch.compile(optimizer.step, backend=backend); step(); step()
+    print(json.dumps([len(graphs), sum(counters["graph_break"].values()), counters["stats"]]))
+"""
+
+
+def test_torch_compile_has_no_more_graphs_or_breaks_and_a_region_is_one_range(host, run):
+    trace = run(COMPILED)
+    assert json.loads(trace.output) == json.loads(start(host, COMPILED, torch=False).finish())
+    names = operators(trace)
+    assert names[:6] == ["Net", "Net.backward"] * 3 and trace.ranges("Net")[0]["args"]["compiled"]
+    in_place = [name.partition(".")[2] for name in names if ".layers.1" in name]
+    assert in_place == ["layers.1", "layers.1.backward"] * 3
+    assert len(trace.ranges("helper")) == 3
+
+
+def test_exceptions_leave_no_range_open_and_out_of_memory_is_marked(host, daemon):
+    program = start(
+        host,
+        """
+        import contextlib
+        class Fails(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x.clone())
+            backward = staticmethod(lambda ctx, x: 1 / 0)
+        class Layer(nn.Module):
+            def forward(self, action): return action()
+        def interrupt(): raise KeyboardInterrupt
+        outer, inner, x = Layer(), Layer(), torch.ones(1, requires_grad=True)
+        for action in interrupt, lambda: torch.empty(2**60, dtype=torch.int8), lambda: Fails.apply(x):
+            with contextlib.suppress(BaseException): outer(lambda: inner(action)).backward()
+        with contextlib.suppress(ZeroDivisionError): torch.optim.SGD([x]).step(lambda: 1 / 0)
+        wait()
+    """,
+    )
+    program.reached()
+    assert daemon.open_ranges() == []
+    trace = Trace(*daemon.dump())
+    errors = [each["args"].get("error") for each in trace.ranges("Layer.Layer")]
+    assert errors == ["KeyboardInterrupt", "RuntimeError", None]
+    assert (
+        trace.one("Layer.Layer.backward")["args"]["error"]
+        == trace.one("SGD.step")["args"]["error"]
+        == "ZeroDivisionError"
+    )
+    (mark,) = trace.marks("out of memory")
+    assert "DefaultCPUAllocator" in mark["args"]["message"]
+
+
+REAL = """
+    import collections, json, transformers
+    from torch.profiler import profile, schedule
+    transformers.logging.set_verbosity_error()
+    if "NAME" == "GPT2LMHeadModel":
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=2, n_embd=128, n_head=4, vocab_size=1000))
+        tokens = torch.randint(1000, (4, 128)); batch = {"input_ids": tokens, "labels": tokens}
+    else:
+        model = transformers.ResNetForImageClassification(transformers.ResNetConfig(depths=[1, 2], hidden_sizes=[32, 64]))
+        batch = {"pixel_values": torch.randn(4, 3, 96, 96), "labels": torch.tensor([0, 1, 0, 1])}
+    calls = collections.Counter()
+    for name, module in model.named_modules():
+        module.register_forward_hook(lambda *_, name=name: calls.update([name]))
+    optimizer = torch.optim.AdamW(model.parameters())
+    with profile(schedule=schedule(wait=0, warmup=1, active=9), acc_events=True) as profiler:
+        for _ in range(6):
+            model(**batch).loss.backward(); optimizer.step(); profiler.step(); optimizer.zero_grad()
+    steps = sorted((e.time_range.start, e.time_range.elapsed_us()) for e in profiler.events() if e.name.startswith("ProfilerStep"))
+    print(json.dumps([calls, [duration for _, duration in steps]]))
+"""
+
+
+@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "ResNetForImageClassification"])
+def test_real_models_beside_torch_profiler(host, daemon, name):
+    output, _ = (program := start(host, REAL.replace("NAME", name))).communicate()
+    assert program.returncode == 0
+    calls, their_steps = json.loads(output)
+    trace = Trace(*daemon.dump())
+    ours = Counter(each.partition("#")[0] for each in operators(trace) if "Loss" not in each)
+    forward = {key: count for key, count in ours.items() if not key.endswith(".backward")}
+    assert forward == {f"{name}.{path}".rstrip("."): count for path, count in calls.items()}
+    with_weights = {e["name"] for e in trace.ranges() if e["args"].get("parameters")}
+    assert {ours[f"{each}.backward"] for each in with_weights} == {6}
+    # Both end a step just after the optimizer's, and the first and last of these are not alike.
+    our_steps = [step["dur"] for step in trace.ranges("step")]
+    assert len(our_steps) == 6
+    assert sum(our_steps[2:6]) == pytest.approx(sum(their_steps[1:5]), rel=0.1)
+    assert trace.slices() and trace.lost() == {}
+
+
+def test_instrument_from_code_after_everything_is_made(host, daemon):
+    source = """
+        model = Net(); optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        import profd
+        profd.torch.instrument(model); profd.torch.instrument()
+        model.layers[1].fc1(torch.ones(8)); train(model, 2, optimizer)
+    """
+    host.spawn(sys.executable, script(host, source)).finish()
+    trace = Trace(*daemon.dump())
+    assert operators(trace)[: 1 + len(NET)] == ["Net.layers.1.fc1", *NET]
+    assert len(trace.ranges("step")) == len(trace.ranges("SGD.step")) == 2
+
+
+def test_a_missing_private_api_loses_that_feature_alone(host, daemon):
+    source = """
+        del torch._C._autograd._get_sequence_nr, torch.utils.data.dataloader._BaseDataLoaderIter
+        import profd
+        profd.torch.instrument(); train(Net(), 1); wait()
+    """
+    host.spawn(sys.executable, script(host, source)).reached()
+    trace = Trace(*daemon.dump())
+    assert operators(trace) == NET and trace.one("backward")
+    status = host.profctl("status").stdout
+    assert (
+        "no backward ranges of layers with PyTorch" in status and "no DataLoader ranges" in status
+    )
