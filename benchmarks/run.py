@@ -5,7 +5,7 @@ import platform
 import sys
 from contextlib import closing
 
-from benchmarks import c_ranges, idle, ranges, sampler, throughput
+from benchmarks import c_ranges, idle, ranges, sampler, throughput, training
 from tests.support.host import Host
 
 PARTS = {
@@ -14,6 +14,7 @@ PARTS = {
     "throughput": throughput.measure,
     "idle": idle.measure,
     "sampler": sampler.measure,
+    "training": training.measure,
 }
 
 

@@ -53,6 +53,7 @@ def test_an_installed_package_runs(host, version, source):
     requirement = f"git+file://{CHECKOUT}" if source == "git" else next(dist.iterdir())
     subprocess.run([venv / "pip", "install", "-q", requirement], check=True)
 
+    assert os.access(host.run(venv / "profctl", "locate", "nvtx").stdout.strip(), os.R_OK)
     example = shutil.copy(CHECKOUT / "examples/pipeline.py", host.root)
     host.run(
         venv / "profctl", "run", "-o", "out.json.gz", "--", venv / "python", example, env=CLEAN

@@ -248,7 +248,7 @@ def test_a_name_that_is_registered_again_and_again_takes_no_more_memory(host, da
     recorded(host, daemon, compile_c(host, "again", source, *nvtx_flags()))
 
 
-@pytest.mark.slow
+@pytest.mark.cuda_build
 def test_the_real_nccl(host, daemon):
     """With no GPU its calls fail, but only after they have told NVTX of their arguments.
 

@@ -59,13 +59,13 @@ def test_names_of_models_that_are_odd(run):
     trace = run("""
         import dataclasses, gc, weakref
         class Odd(nn.Module):
-            __hash__ = None
             def forward(self, x, module=None): return self.extra(nn.Tanh()(x)) if hasattr(self, "extra") else x
         x, first = torch.ones(1, 8), Block()
         second = copy.deepcopy(pickle.loads(pickle.dumps(first)))
         first.fc1(x); first(x); second.fc1(x); first.fc1(x)
         for _ in range(2): nn.MSELoss()(x, x)
         odd = Odd(); odd(x, module=1); odd.extra = nn.LazyLinear(2); odd(x); odd(x)
+        type("Unhashable", (nn.Tanh,), {"__hash__": None})()(x)
         gone = weakref.ref(first); del first; assert gone() is None
     """)
     assert operators(trace) == [
@@ -81,6 +81,7 @@ def test_names_of_models_that_are_odd(run):
         ],
         *["MSELoss", "MSELoss", "Odd"],
         *["Odd", "Odd.Tanh", "Odd.extra"] * 2,
+        "Unhashable",
     ]
     assert [each["args"]["parameters"] for each in trace.ranges("Odd.extra")] == [None, 18]
     assert not trace.ranges("step")
@@ -120,7 +121,8 @@ def test_results_are_bit_identical(host, run):
 
 
 COMPILED = """
-    import json
+    import json, logging
+    logging.disable()
     from torch._dynamo.utils import counters
     def backend(graph, _): graphs.append(graph); return graph
     graphs, options = [], {"backend": backend, "fullgraph": True}

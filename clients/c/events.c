@@ -160,9 +160,9 @@ void profd_core_step(profd_lane *lane) {
         .name = PROFD_TEXT("step"), .category = PROFD_TEXT("step"), .color = PROFD_NO_COLOR};
 
     restart_operator_counts(session, lane);
-    profd_core_end(NULL, atomic_exchange(&session->step, 0));
+    uint64_t boundary = stamp(lane); /* the next begins first, so that one is always seen open */
     profd_handle next = profd_core_begin(lane, PROFD_OWN_TRACK, &label, written(&out));
-    profd_core_end(NULL, atomic_exchange(&session->step, next)); /* another thread's, in a race */
+    profd_core_end_at(atomic_exchange(&session->step, next), boundary);
 }
 
 void profd_core_end_step(bool keep) {

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType, TracebackType
 from typing import Any
 
@@ -21,6 +21,7 @@ _MOST_PLACES = 20_000  # of one module
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.calls: list[tuple[Place, dict[str, int]]] = []  # with how often each part has run
+        self.compiled_depth = 0  # a compiler runs modules of its own, such as its graphs
         # Autograd numbers its nodes as a thread makes them. From each of these numbers on, they
         # were made by that place.
         self.numbers: list[int] = []
@@ -54,7 +55,7 @@ class Place:
     def __init__(
         self, known: names.Known, name: str, caller: "Place | None", args: dict[str, Any]
     ) -> None:
-        self.known, self.name = known, name
+        self.known, self.name, self._is_compiled = known, name, "compiled" in args
         self.chain: tuple[Place, ...] = (*caller.chain, self) if caller else (self,)
         code = getattr(getattr(type(known.module()), "forward", None), "__code__", None)
         self._forward = _native.layer(name, known.type, args, code)
@@ -63,6 +64,7 @@ class Place:
     def __enter__(self) -> None:
         self._forward.__enter__()
         thread.calls.append((self, {}))
+        thread.compiled_depth += self._is_compiled
         _note_maker(self)
 
     def __exit__(
@@ -72,12 +74,13 @@ class Place:
         self._forward.__exit__(kind if is_failure else None, None, None)
         calls = thread.calls
         del calls[-1:]
+        thread.compiled_depth -= self._is_compiled
         _note_maker(calls[-1][0] if calls else None)
 
 
 def _parameter_count(module: Module) -> int | None:
     """None for a lazy module that has yet to run."""
-    with contextlib.suppress(ValueError, RuntimeError):
+    with contextlib.suppress(ValueError, RuntimeError, TypeError):
         return sum(int(parameter.numel()) for parameter in module.parameters())
     return None
 
@@ -111,6 +114,8 @@ def _place_of(module: Module, name: str, caller: Place | None, is_compiled: bool
 
 def _describe(module: Module, is_compiled: bool) -> Span | None:
     calls = thread.calls
+    if thread.compiled_depth:
+        return None
     if calls and not calls[-1][0].known.is_parallel:
         return _place_of(
             module, _name_within_callers(names.known(module)), calls[-1][0], is_compiled
@@ -156,4 +161,14 @@ def _describe_function(region: Span) -> Span | None:
     if not thread.calls:
         chores.do_if_due(is_between_layers=True)
         steps.note_work()
-    return region if is_on(LAYERS) else None
+    return _compiled(region) if is_on(LAYERS) and not thread.compiled_depth else None
+
+
+@contextlib.contextmanager
+def _compiled(region: Span) -> Iterator[None]:
+    with region:
+        thread.compiled_depth += 1
+        try:
+            yield
+        finally:
+            thread.compiled_depth -= 1

@@ -1,5 +1,6 @@
 """What a module is called: as its model names it, and the same on every pass."""
 
+import contextlib
 import functools
 import itertools
 import weakref
@@ -33,8 +34,10 @@ class Known:
 
     def _find_paths(self) -> dict["Known", str]:
         module = self.module()
-        parts = _unwrapped(module).named_modules() if module is not None else ()
-        self._paths = {known(each): path for path, each in parts if path}
+        self._paths = {}
+        with contextlib.suppress(TypeError):  # PyTorch cannot list modules that have no hash
+            parts = _unwrapped(module).named_modules() if module is not None else ()
+            self._paths = {known(each): path for path, each in parts if path}
         return self._paths
 
     def search_again_for(self, part: "Known") -> str | None:
