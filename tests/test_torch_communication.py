@@ -98,6 +98,13 @@ def test_a_collective_that_never_completes_is_open_in_status(host, daemon):
     assert Trace(host.export()).one("all_reduce")["args"]["error"]
 
 
+def test_a_rank_that_exits_with_a_collective_in_flight_exits_as_it_would_have(host, daemon):
+    for program in ranks(
+        host, "time.sleep(0.3 * rank); dist.all_reduce(torch.ones(1), async_op=not rank)"
+    ):
+        program.finish()
+
+
 def test_under_torchrun(host):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -209,6 +209,6 @@ def test_start_steps_when_the_job_ends_or_the_user_gives_up(host, daemon):
     abandoned = host.spawn(BIN / "profctl", "start", "--steps", 2, "--pid", program.pid)
     abandoned.stderr.readline(), abandoned.kill()
     daemon.ask_to_stop()
-    assert waiting.wait() == 1 and "ended after 0 whole steps" in waiting.stderr.read()
+    assert waiting.wait() == 1 and "has only 0 whole steps" in waiting.stderr.read()
     assert "no client with pid 1" in host.profctl("start", "--steps", 1, "--pid", 1, code=1).stderr
     host.profctl("start", "--steps", 0, code=2), host.profctl("start", "--job", "j", code=2)

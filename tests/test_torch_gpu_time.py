@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.support.host import until
 from tests.support.pytorch import STAND_IN, start
 from tests.support.traces import Trace
 
@@ -91,33 +90,34 @@ def test_gpu_true_loads_no_torch(record):
     assert trace.names() == ["x"] and trace.lost() == {}
 
 
-def test_a_collective_that_is_queued_on_a_gpu_stays_open_until_the_gpu_has_done_it(host, daemon):
-    program = start(
-        host,
-        STAND_IN,
-        """
+def test_collectives_that_are_queued_on_a_gpu_stay_open_until_the_gpu_has_done_them(host, daemon):
+    source = """
         import torch.distributed as dist
         from profd.torch import communication, gpu_time
         communication._is_queued = lambda *_: True
-        class Queued:
-            def add_done_callback(self, callback): gpu.current = 9; gpu.work(30); callback(self); gpu.current = 7
-        communication._future_of = lambda work: Queued()
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        dist.all_reduce(torch.ones(4)); wait()
+        work = dist.all_reduce(torch.ones(4), async_op=True); gpu.work(30); work.wait()
+        dist.broadcast(torch.ones(1), 0, async_op=True)
+        x = torch.ones(1, requires_grad=True)
+        x.register_hook(lambda _: (dist.barrier(async_op=True), gpu.work(20), None)[-1])
+        x.sum().backward(); wait()
         gpu.run(); time.sleep(0.3); gpu_time.read(); wait()
-    """,
-        env={"GLOO_SOCKET_IFNAME": "lo"},
-    )
+        dist.all_reduce(torch.ones(1)); Event.query = None; gpu_time.read(); wait()
+    """
+    program = start(host, STAND_IN, source, env={"GLOO_SOCKET_IFNAME": "lo"})
     program.reached()
-    assert daemon.open_ranges() == ["all_reduce"]
+    assert daemon.open_ranges() == ["all_reduce", "barrier"]
     program.advance()
-    until(lambda: not daemon.open_ranges())
-    launched, timed = sorted(
-        Trace(*daemon.dump()).ranges("all_reduce"), key=lambda each: each["cat"]
-    )
-    assert (launched["args"]["timed"], timed["args"]["gpu_ms"], timed["args"]["bytes"]) == (
-        "completion",
-        30,
-        16,
-    )
-    assert launched["ts"] + launched["dur"] == pytest.approx(timed["ts"] + timed["dur"], abs=0.01)
+    assert daemon.open_ranges() == []
+    trace = Trace(*daemon.dump())
+    for name, milliseconds in ("all_reduce", 30), ("barrier", 20):
+        launched, timed = sorted(trace.ranges(name), key=lambda each: each["cat"])
+        assert (launched["args"]["timed"], timed["args"]["gpu_ms"]) == ("wait", milliseconds)
+        assert launched["ts"] + launched["dur"] == pytest.approx(
+            timed["ts"] + timed["dur"], abs=0.01
+        )
+    assert trace.one("broadcast")["args"]["timed"] == "launch"
+
+    program.advance()
+    assert daemon.open_ranges() == [] and Trace(*daemon.dump()).lost() == {"gpu_time_unread": 1}
+    assert "no GPU time with PyTorch" in daemon.log

@@ -70,13 +70,13 @@ def test_names_of_models_that_are_odd(run):
     """)
     assert operators(trace) == [
         *[
-            "Linear",
+            "Block.fc1",
             "Block",
             "Block.fc1",
             "Block.act",
             "Block.fc2",
             "Block.act#1",
-            "Linear#1",
+            "Linear",
             "Block.fc1",
         ],
         *["MSELoss", "MSELoss", "Odd"],
@@ -133,6 +133,8 @@ COMPILED = """
     def helper(x): return inner(x) + 1
     for _ in range(3): helper(torch.ones(8))
     torch.compile(lambda x: helper(x) * 2, **options)(torch.ones(8))
+    torch.compile(helper, backend=lambda graph, _: backend(graph, _))(torch.ones(8)); torch._dynamo.disable(helper)(torch.ones(2, 8))
+    torch.compile(lambda x: nn.Tanh()(x), **options)(torch.ones(1))
     for n in range(12):
         scope = {"nn": nn}; exec(f"class M(nn.Module):\\n def forward(self, x): return x + {n}", scope)
         torch.compile(scope["M"](), **options)(torch.ones(1))
@@ -149,7 +151,22 @@ def test_torch_compile_has_no_more_graphs_or_breaks_and_a_region_is_one_range(ho
     assert names[:6] == ["Net", "Net.backward"] * 3 and trace.ranges("Net")[0]["args"]["compiled"]
     in_place = [name.partition(".")[2] for name in names if ".layers.1" in name]
     assert in_place == ["layers.1", "layers.1.backward"] * 3
-    assert len(trace.ranges("helper")) == 3
+    assert len(trace.ranges("helper")) == 3 + 1  # it is also compiled a second time
+
+
+def test_a_backward_in_two_parts_has_each_layer_once(host, daemon):
+    program = start(
+        host,
+        """
+        model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)); kept = []
+        model[0].register_forward_hook(lambda _, __, output: kept.append(output))
+        (slope,) = torch.autograd.grad(model(torch.ones(8)).sum(), kept); kept[0].backward(slope); wait()
+    """,
+    )
+    program.reached()
+    assert daemon.open_ranges() == []
+    backward = [name for name in operators(Trace(*daemon.dump())) if name.count(".") == 2]
+    assert backward == ["Sequential.1.backward", "Sequential.0.backward"]
 
 
 def test_exceptions_leave_no_range_open_and_out_of_memory_is_marked(host, daemon):

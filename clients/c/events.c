@@ -162,12 +162,12 @@ void profd_core_step(profd_lane *lane) {
     restart_operator_counts(session, lane);
     uint64_t boundary = stamp(lane); /* the next begins first, so that one is always seen open */
     profd_handle next = profd_core_begin(lane, PROFD_OWN_TRACK, &label, written(&out));
-    profd_core_end_at(atomic_exchange(&session->step, next), boundary);
+    profd_core_end_at(atomic_exchange(&session->shared->header.step, next), boundary);
 }
 
 void profd_core_end_step(bool keep) {
     struct session *session = existing_session();
-    profd_handle step = session ? atomic_exchange(&session->step, 0) : 0;
+    profd_handle step = session ? atomic_exchange(&session->shared->header.step, 0) : 0;
     if (step && !keep) session->shared->slots[handle_slot(step)].hidden = true;
     profd_core_end(NULL, step);
 }

@@ -66,7 +66,6 @@ struct session {
     uint64_t capacity, first_id;
     struct link link;
     atomic_bool has_events, has_named_others;
-    _Atomic profd_handle step;
     _Atomic uint64_t step_count;
 
     pthread_mutex_t lock; /* over the rare changes to what follows; never held in a system call */

@@ -37,6 +37,7 @@ struct header {
     _Alignas(64) shared_word head;
     _Alignas(64) shared_word slots_used;
     shared_word labels_used, description_version, declarations_used, frames_used;
+    shared_word step; /* the handle of the one that is open, or 0 */
     _Alignas(64) shared_word lost[LOSS_COUNT];
     /* The daemon. It keeps its progress here, where its successor will find it. */
     _Alignas(64) shared_word tail;

@@ -27,13 +27,16 @@ def _record_steps(steps: int, pid: int | None, job: str | None) -> None:
     if not 1 <= steps <= 10**9:
         raise UsageError(f"--steps {steps}: expected a number from 1")
     with control.Daemon() as daemon:
-        note(f"waiting for {count(steps, 'step')}, from profd.step() or `profctl run --torch`")
+        note(f"waiting for {count(steps, 'step')}, from profd.step() or PyTorch's profile_api")
         reply = daemon.ask(protocol.Start(steps=steps, pid=pid, job=job), timeout=1e9)
     if "steps" not in reply:
         raise Error("this daemon is too old to count steps, and is now recording; restart it")
     print(*reply["paths"], sep="\n")
     if reply["steps"] < steps:
-        raise Error(f"the job or the recording ended after {count(reply['steps'], 'whole step')}")
+        raise Error(
+            f"a client has only {count(reply['steps'], 'whole step')}: it or the recording ended, "
+            "or it was too far behind another; --pid or --job chooses whose steps count"
+        )
 
 
 def run(arguments: argparse.Namespace) -> None:

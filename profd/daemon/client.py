@@ -72,6 +72,10 @@ class Client(ABC):
     def has_backlog(self) -> bool:
         return self._has_unread and not self.is_held
 
+    def is_in_a_step(self) -> bool:
+        batch = self.open_ranges()
+        return any(batch.labels[label][:2] == STEP for label in set(batch.rows["label"].tolist()))
+
     def threads_taken_until(self) -> int:
         """Before this, another client's ranges on the same threads could overlap this one's."""
         return self.ended_at or sys.maxsize

@@ -28,6 +28,7 @@ class Word(IntEnum):
     DESCRIPTION_VERSION = 18
     DECLARATIONS_USED = 19
     FRAMES_USED = 20
+    STEP = 21
     LOST = 24
     TAIL = 32
     SWITCHES = 33

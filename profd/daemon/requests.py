@@ -12,7 +12,7 @@ from profd.daemon.client import Client
 from profd.daemon.connection import Connection, Reply
 from profd.daemon.peers import Owner
 from profd.daemon.status import status
-from profd.daemon.step_capture import find_stepping, wait_until_held
+from profd.daemon.step_capture import find_stepping, take_steps
 from profd.errors import Error, UsageError
 
 if TYPE_CHECKING:
@@ -101,23 +101,22 @@ class _Caller:
             self._require_admin("start recording")
         self._clients(request.pid, request.job)
         clients: list[Client] = []
-        paths, recorded = [], 0
+        paths: list[Path] = []
+        recorded = 0
         with service.timed_recording() as waiting:
             capture = await service.record(recorder.begin_capture, self._reach)
-            with waiting:
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(self._cancel_when_abandoned, waiting)
-                    clients = await find_stepping(lambda: self._free_clients(request))
-                    await service.record(recorder.hold_after, clients, 1)
-                    await wait_until_held(service, clients)
-                    await service.record(recorder.cut, capture)  # the step that had begun
-                    await service.record(recorder.hold_after, clients, steps)
-                    await wait_until_held(service, clients)
-                    recorded = steps - min(client.steps_left or 0 for client in clients)
-                    paths = await service.record(recorder.cut, capture)
-                    tasks.cancel_scope.cancel()
-            await service.record(recorder.hold_after, clients, None)
-            rest = await service.record(recorder.end_capture, capture, self._owner)
+            try:
+                with waiting:
+                    async with anyio.create_task_group() as tasks:
+                        tasks.start_soon(self._cancel_when_abandoned, waiting)
+                        clients = await find_stepping(lambda: self._free_clients(request))
+                        with contextlib.suppress(Error):  # a full disk: end_capture says so
+                            paths, recorded = await take_steps(service, capture, clients, steps)
+                        tasks.cancel_scope.cancel()
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await service.record(recorder.hold_after, clients, None)
+                    rest = await service.record(recorder.end_capture, capture, self._owner)
         return _paths(paths or rest) | {"steps": recorded}
 
     async def _cancel_when_abandoned(self, scope: anyio.CancelScope) -> None:

@@ -62,6 +62,10 @@ class RingClient(Client):
         bits = sum(is_on(name) << bit for bit, name in enumerate(layout.SETTINGS, 1))
         self.ring[Word.SETTINGS] = bits | 1
 
+    def is_in_a_step(self) -> bool:
+        """A look at the slots can miss steps that are brief."""
+        return bool(self.ring[Word.STEP]) if self.ring.address() else super().is_in_a_step()
+
     def _cut_off(self, error: CorruptRing) -> None:
         log.error("cut off %s (pid %d): %s", self.process.name, self.process.pid, error)
         self.failure = f"your shared memory is corrupt: {error}"

@@ -3,11 +3,13 @@
 import math
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
 
-from profd.daemon.client import STEP, Client
+from profd.daemon.client import Client
+from profd.daemon.recorder import Capture
 
 if TYPE_CHECKING:
     from profd.daemon.service import Service
@@ -16,18 +18,25 @@ _POLL = 0.05
 _LONGEST_HOLD = 2.0  # for the other ranks; meanwhile the first one's ring is filling
 
 
-def _is_in_a_step(client: Client) -> bool:
-    batch = client.open_ranges()
-    return any(batch.labels[label][:2] == STEP for label in set(batch.rows["label"].tolist()))
-
-
 async def find_stepping(candidates: Callable[[], list[Client]]) -> list[Client]:
-    while not (found := list(filter(_is_in_a_step, candidates()))):
+    while not (found := [client for client in candidates() if client.is_in_a_step()]):
         await anyio.sleep(4 * _POLL)
     return found
 
 
-async def wait_until_held(service: "Service", clients: list[Client]) -> None:
+async def take_steps(
+    service: "Service", capture: Capture, clients: list[Client], steps: int
+) -> tuple[list[Path], int]:
+    """The files, and the fewest whole steps that any client has in them. It leaves them held."""
+    recorder = service.recorder
+    for count in 1, steps:  # first, the one that has begun
+        await service.record(recorder.hold_after, clients, count)
+        await _wait_until_held(service, clients)
+        paths = await service.record(recorder.cut, capture)
+    return paths, steps - max(client.steps_left or 0 for client in clients)
+
+
+async def _wait_until_held(service: "Service", clients: list[Client]) -> None:
     """Or until they have ended."""
     deadline = math.inf
     while time.monotonic() < deadline and not all(c.is_held or c.is_done for c in clients):

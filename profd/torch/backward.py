@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from profd.client import _native
-from profd.torch import gpu_time, layers, steps
+from profd.torch import communication, gpu_time, layers, steps
 from profd.torch.layers import Place
 from profd.torch.patching import API, LAYERS, Feature, Span, hide_from_compiler, is_on
 
@@ -42,6 +42,8 @@ class _Pass:
     def __init__(self, whole: Span | None, keeps_graph: bool) -> None:
         self._whole, self._keeps_graph = whole, keeps_graph
         self._hooks: list[Any] = []
+        self._has_ended = False
+        self._is_outermost = torch._C._current_graph_task_id() == -1  # a checkpoint's is not
         self._open: dict[int, tuple[Place, ...]] = {}  # by thread: each device has its own
 
     def hook(self, outputs: Sequence[Any]) -> None:
@@ -58,6 +60,8 @@ class _Pass:
             self._hooks.append(nodes[-1][1].register_hook(functools.partial(self._move_to, ())))
 
     def _move_to(self, chain: tuple[Place, ...], *gradients: object) -> None:
+        if self._has_ended:  # the pass stopped short of this node, and another has reached it
+            return
         thread = threading.get_ident()
         before, shared = self._open.get(thread, ()), 0
         self._open[thread] = chain
@@ -80,6 +84,9 @@ class _Pass:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        self._has_ended = True
+        if self._is_outermost:
+            communication.note_backward_end()
         while self._open:
             for place in reversed(self._open.popitem()[1]):
                 place.backward.__exit__(kind, None, None)

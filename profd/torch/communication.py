@@ -3,6 +3,8 @@
 import atexit
 import contextlib
 import functools
+import os
+import sys
 import time
 import weakref
 from collections import Counter
@@ -39,7 +41,7 @@ _OPERATIONS = {
     "recv_": "recv",
     "recv_any_source_": "recv",
 }
-_SETTLING = 0.02
+_SETTLING, _LONGEST_EXIT, _LONGEST_FAILING_EXIT = 0.02, 60, 1
 
 
 class _Launch(NamedTuple):
@@ -47,13 +49,17 @@ class _Launch(NamedTuple):
     is_queued: bool  # on a GPU, as by NCCL, whose work counts as done once it is queued
     is_async: bool
     interval: gpu_time.Interval | None
+    at: int
+    is_in_backward: bool
 
 
 @dataclass
 class _Calls:
     counts: Counter[tuple[Any, ...]] = field(default_factory=Counter)  # alike on all ranks
     unordered: set[tuple[str, int]] = field(default_factory=set)  # tags received from anyone
-    awaited: dict[int, tuple[int, Any]] = field(default_factory=dict)  # by the id of their work
+    awaited: dict[int, tuple[_Launch, Any]] = field(default_factory=dict)  # by the id of their work
+    with_callbacks: set[int] = field(default_factory=set)  # handles
+    until_backward_ends: list[_Launch] = field(default_factory=list)
     just_launched: Any = None  # keeps the work's Python object until the program has it too
     library: Any = None
 
@@ -90,6 +96,7 @@ def _name_of(group: Any) -> str:
 
 def _launch(name: str, given: dict[str, Any]) -> _Launch | None:
     """It counts even while the switch is off, so that ranks go on agreeing."""
+    let_go()
     group = dist.ProcessGroup.unbox(given["process_group"])
     args: dict[str, Any] = {"group": _name_of(group), "group_size": group.size()}
     key: tuple[Any, ...] = (args["group"],)
@@ -123,7 +130,14 @@ def _launch(name: str, given: dict[str, Any]) -> _Launch | None:
     is_queued = _is_queued(tensors[0], group)
     interval = gpu_time.begin(name, args) if is_queued else None
     handle = _native.start_range(name, category="communication", args=args, **flow)
-    return _Launch(handle, is_queued, given.get("async_op", True), interval)
+    return _Launch(
+        handle,
+        is_queued,
+        given.get("async_op", True),
+        interval,
+        time.monotonic_ns(),
+        torch._C._current_graph_task_id() != -1,
+    )
 
 
 def _end(handle: int, timed: str, at: int | None = None, error: type | None = None) -> None:
@@ -139,6 +153,7 @@ def _on_done(handle: int, future: Any) -> None:
         _end(handle, "completion", error=type(error))
     else:
         _end(handle, "completion")
+    _calls.with_callbacks.discard(handle)
 
 
 def _future_of(work: Any) -> Any:
@@ -148,37 +163,55 @@ def _future_of(work: Any) -> Any:
 
 
 def _follow(launch: _Launch, result: Any) -> None:
+    """NCCL's future gets no callback, which would make one of the program's streams wait."""
     boxed = result[-1] if isinstance(result, tuple) else result
     work = None if boxed is None else dist.Work.unbox(boxed)
-    if launch.is_queued:
-        _follow_on_gpu(launch, work)
-    elif work is None:
-        _end(launch.handle, "completion")
-    elif future := _future_of(work):
+    if launch.is_queued and (not launch.interval or (work is None and launch.is_async)):
+        _give_up(launch)
+    elif work is None:  # it is done, or it ran on the caller's own stream
+        _finish(launch, "completion")
+    elif not launch.is_queued and (future := _future_of(work)):
+        _calls.with_callbacks.add(launch.handle)
         future.add_done_callback(functools.partial(_on_done, launch.handle))
     else:  # waiting for it ourselves would hang the program's own wait
         forget = functools.partial(_on_released, id(work))
-        _calls.awaited[id(work)] = launch.handle, weakref.ref(work, forget)
+        _calls.awaited[id(work)] = launch, weakref.ref(work, forget)
         _calls.just_launched = work
 
 
-def _follow_on_gpu(launch: _Launch, work: Any) -> None:
-    handle, _, is_async, interval = launch
-    if not interval:
-        _end(handle, "launch")
-        return
-    interval.on_end = lambda at: _end(handle, "completion" if at else "launch", at)
-    if work is None and not is_async:  # it ran on the caller's own stream
-        gpu_time.finish(interval)
-    elif future := _future_of(work):  # its callbacks get a stream that waits for the work
-        future.add_done_callback(lambda _: gpu_time.finish(interval))
+def _finish(launch: _Launch, timed: str) -> None:
+    """Now; or on a GPU, once the current stream has got this far."""
+    if launch.interval:
+        launch.interval.on_end = lambda at: _end(
+            launch.handle, timed if at else "launch", at or launch.at
+        )
+        gpu_time.finish(launch.interval)
     else:
-        gpu_time.abandon(interval)
+        _end(launch.handle, timed)
+
+
+def _give_up(launch: _Launch, error: type | None = None) -> None:
+    _end(launch.handle, "launch", None if error else launch.at, error)
+    if launch.interval:
+        gpu_time.abandon(launch.interval)
 
 
 def _on_released(key: int, _: object) -> None:
     if found := _calls.awaited.pop(key, None):
-        _end(found[0], "release")
+        if found[0].interval and found[0].is_in_backward:  # as DDP's, which C++ waits for
+            _calls.until_backward_ends.append(found[0])
+        else:
+            _give_up(found[0])
+
+
+def let_go() -> None:
+    _calls.just_launched = None
+
+
+def note_backward_end() -> None:
+    let_go()
+    while _calls.until_backward_ends:
+        _finish(_calls.until_backward_ends.pop(0), "wait")
 
 
 class _Waiting:
@@ -190,8 +223,11 @@ class _Waiting:
 
     def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
         if found := _calls.awaited.pop(self._key, None):
-            _end(found[0], "wait", error=kind)
-        _calls.just_launched = None
+            if kind:
+                _give_up(found[0], kind)
+            else:
+                _finish(found[0], "wait")
+        let_go()
 
 
 def _describe_wait(work: Any, /, *_: Any, **__: Any) -> Span | None:
@@ -208,9 +244,7 @@ def _kernel(operation: Any, name: str, feature: Feature) -> Any:
             result = operation.redispatch(keys.remove(own_key), *args)
         except BaseException as error:
             if launch:
-                _end(launch.handle, "launch", error=type(error))
-                if launch.interval:
-                    gpu_time.abandon(launch.interval)
+                _give_up(launch, type(error))
             raise
         if launch:
             feature.attempt(_follow, launch, result)
@@ -222,8 +256,12 @@ def _kernel(operation: Any, name: str, feature: Feature) -> Any:
 
 def _let_callbacks_finish() -> None:
     """A backend's thread that wants the GIL once Python has begun to end aborts the process."""
-    if _calls.counts:
+    patience = _LONGEST_FAILING_EXIT if hasattr(sys, "last_value") else _LONGEST_EXIT
+    deadline = time.monotonic() + patience
+    while _calls.with_callbacks and time.monotonic() < deadline:
         time.sleep(_SETTLING)
+    if _calls.counts:
+        time.sleep(_SETTLING)  # the callback's own thread has yet to let go of it
 
 
 def install(feature: Feature) -> None:
@@ -235,4 +273,5 @@ def install(feature: Feature) -> None:
         if operation := getattr(torch.ops.c10d, own_name, None):
             kernel = _kernel(operation.default, name, feature)
             _calls.library.impl(own_name, kernel, "BackendSelect", with_keyset=True)
+    os.register_at_fork(after_in_child=_calls.with_callbacks.clear)
     atexit.register(_let_callbacks_finish)

@@ -147,6 +147,16 @@ class _Timer:
             else:
                 self._crossing.append((interval, event))
 
+    def give_up(self) -> None:
+        """After a failure, which may be the program's own fault on the GPU."""
+        streams, self._streams = self._streams.values(), {}
+        unread = {each[2] for stream in streams for each in stream.unread}
+        for interval in unread.union(*(stream.nested for stream in streams)):
+            _native.lose_gpu_time()
+            if interval.on_end:
+                interval.on_end(None)
+        self._crossing = []
+
     def end_with_program(self) -> None:
         self.read()
         unread = (each for stream in self._streams.values() for each in stream.unread)
@@ -161,7 +171,10 @@ _by_range: dict[int, Interval | None] = {}
 
 def _locked(work: Callable[..., Any], *args: Any) -> Any:
     with _timer.lock:
-        return _feature.attempt(work, *args)
+        result = _feature.attempt(work, *args)
+        if not _feature.works:
+            _timer.give_up()
+        return result
 
 
 def begin(name: str, args: dict[str, Any] | None = None) -> Interval | None:
@@ -170,8 +183,10 @@ def begin(name: str, args: dict[str, Any] | None = None) -> Interval | None:
 
 
 def finish(interval: Interval | None) -> None:
-    if interval:
+    if interval and _feature.works:
         _locked(_timer.finish, interval)
+    elif interval and interval.on_end:
+        interval.on_end(None)
 
 
 def abandon(interval: Interval) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from profd.client import _native
 from profd.torch import chores, gpu_time, names, steps
@@ -79,9 +80,10 @@ class Place:
 
 
 def _parameter_count(module: Module) -> int | None:
-    """None for a lazy module that has yet to run."""
-    with contextlib.suppress(ValueError, RuntimeError, TypeError):
-        return sum(int(parameter.numel()) for parameter in module.parameters())
+    """None for a lazy module that has yet to run, and while torch.jit.trace would notice."""
+    with contextlib.suppress(ValueError, RuntimeError, TypeError), torch._C.DisableTorchFunction():
+        if not torch._C._get_tracing_state() and not any(map(is_lazy, module.parameters())):
+            return sum(int(parameter.numel()) for parameter in module.parameters())
     return None
 
 
@@ -132,6 +134,8 @@ def _describe(module: Module, is_compiled: bool) -> Span | None:
 
 def install(feature: Feature) -> None:
     feature.patch(Module, "_call_impl", lambda module, /, *_, **__: _describe(module, False))
+    note_part = feature.wrap(lambda *_: None, names.note_part)
+    torch.nn.modules.module.register_module_module_registration_hook(note_part)
 
 
 def install_for_compile(feature: Feature) -> None:

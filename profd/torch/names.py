@@ -27,6 +27,7 @@ class Known:
         self.places: dict[Any, Any] = {}
         self._paths: dict[Known, str] | None = None
         self._futile_searches = 0
+        self.owner: Known | None = None  # the module that it was first made a part of
         self._home: tuple[Known, str] | None = None
 
     def path_to(self, part: "Known") -> str | None:
@@ -50,14 +51,24 @@ class Known:
 
     def own_name(self) -> str:
         """For when no other module has called it."""
-        if not self._home or self._home[0].module() is None:
-            self._become_model()
+        for candidate in self._outermost_owner(), self:
+            if not self._home or self._home[0].module() is None:
+                candidate._become_model()
         assert self._home
         return self._home[1]
 
+    def _outermost_owner(self) -> "Known":
+        """A model's own methods, such as generate(), call its parts without calling it."""
+        owners = [self]
+        while (owner := owners[-1].owner) and owner.module() is not None and owner not in owners:
+            owners.append(owner)
+        return owners[-1]
+
     def _become_model(self) -> None:
         alike = _models[self.type]
-        number = next(n for n in itertools.count() if n not in alike or alike[n].module() is None)
+        number = next(
+            n for n in itertools.count() if alike.get(n, self) is self or alike[n].module() is None
+        )
         name, alike[number] = numbered(self.type, number), self
         self._home = self, name
         if not self.is_parallel:
@@ -78,6 +89,14 @@ def known(module: Module) -> Known:
     if found is None:
         found = _known[id(module)] = Known(module)
     return found
+
+
+def note_part(owner: Module, name: str, part: Module | None) -> None:
+    is_wrapper = isinstance(owner, _PARALLEL) or type(owner).__name__ == "OptimizedModule"
+    if part is not None and not is_wrapper:
+        each = known(part)
+        if not each.owner or each.owner.module() is None:
+            each.owner = known(owner)
 
 
 def named_as(module: Module) -> Known:

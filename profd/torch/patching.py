@@ -110,4 +110,7 @@ class Feature:
                 raise
 
         hide_from_compiler(wrapper.__code__)
-        return functools.wraps(original)(wrapper)
+        functools.update_wrapper(wrapper, original)
+        if "_torchdynamo_wrapper_id" in vars(wrapper):  # by this, dynamo unwraps what it made
+            vars(wrapper)["_torchdynamo_wrapper_id"] = id(wrapper)
+        return wrapper
