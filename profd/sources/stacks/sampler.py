@@ -68,6 +68,8 @@ class Sampler:
                 self._ebpf, self._ebpf_needs = Ebpf(), None
             except Error as error:
                 self._ebpf_needs = f"eBPF needs {error}"
+            except OSError as error:
+                self._ebpf_needs = f"eBPF needs to map its memory: {error.strerror}"
         if self._plan != (mode, rate):
             self._plan = _Plan(mode, rate)
             self._wake()
