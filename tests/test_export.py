@@ -157,8 +157,8 @@ def test_files_may_be_deleted_or_finished_while_they_are_read(host, daemon, capl
         with traces.open_catalog(arguments.parse_args([str(host.output_dir)])) as catalog:
             if sum(part.ranges for part in catalog.presence.values()) == 2:
                 doomed.unlink(), daemon.dump()
-                return export(catalog, host.root / "out.json", False, lambda: None)
-        return None
+                export(catalog, host.root / "out.json", False, lambda: None)
+        return (host.root / "out.json").exists()
 
     until(read_with_changes)
     assert Trace(host.root / "out.json").names() == ["renamed"]

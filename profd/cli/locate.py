@@ -6,6 +6,7 @@
   perl    the folder of Profd.pm
 
 examples:
+  profctl locate perl
   cc program.c $(profctl locate cflags libs)
   export NVTX_INJECTION64_PATH=$(profctl locate nvtx)
 """
