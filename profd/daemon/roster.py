@@ -50,6 +50,8 @@ class Roster:
         self._inherited, self._tasks, self._wake = inherited, tasks, wake
         self._stated: tuple[Client, ...] | None = None
         self._rings: dict[str, RingClient] = {}
+        self._swept: list[str] = []
+        self._unlisted: list[str] = []
         self._pidfds: dict[RingClient, int] = {}
         self._watchers: dict[Client, anyio.CancelScope] = {}
         self._threads_taken_until: dict[tuple[int, int | None], int] = {}
@@ -64,6 +66,7 @@ class Roster:
         if self.clients is self._stated:
             return None
         self._stated = self.clients
+        self._unlisted, self._swept = self._unlisted + self._swept, []
         rings = dict(self._inherited.rings)
         for key, client in self._rings.items():
             descriptor = client.ring[Word.DESCRIPTOR] % 2**31
@@ -71,6 +74,10 @@ class Roster:
                 client.peer, client.owner, client.process, descriptor, client.ring.inode
             )
         return State(self._inherited.boot, rings, dict(self._inherited.cursors))
+
+    def note_state_saved(self) -> None:
+        while self._unlisted:
+            self._manager.unstore(self._unlisted.pop())
 
     def take_back(self) -> list[KnownRing]:
         """Adopt a predecessor's rings. Returns those that went with their programs."""
@@ -216,7 +223,8 @@ class Roster:
             self._quota.clients[client.peer.uid] -= 1
             if isinstance(client, RingClient):
                 del self._rings[client.ring.key]
-                self._manager.unstore(_stored_name(client))
+                # Not yet from the store: a successor takes a listed ring that is gone for a loss.
+                self._swept.append(_stored_name(client))
             elif isinstance(client, FrameClient):
                 client.release()
                 self._remember_threads(client)

@@ -151,7 +151,9 @@ class Service:
 
             self.recorder_busy_since = time.monotonic()
             try:
-                return await anyio.to_thread.run_sync(in_thread, limiter=self._recorder_thread)
+                result = await anyio.to_thread.run_sync(in_thread, limiter=self._recorder_thread)
+                self.roster.note_state_saved()
+                return result
             except _OutOfReach:
                 self._make_way_for_successor()
             finally:
