@@ -41,6 +41,16 @@ _CODE_BYTES = 2 << 20
 _ATTEMPTS = 3
 
 
+def _clock_offset() -> int:
+    """The kernel stamps samples by the host's clock, which a time namespace shifts for us."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/timens_offsets").read_text().splitlines():
+            clock, seconds, nanoseconds = line.split()
+            if clock == "monotonic":
+                return int(seconds) * 10**9 + int(nanoseconds)
+    return 0
+
+
 class Tick(NamedTuple):
     at: int
     tid: int
@@ -106,7 +116,7 @@ class Attachment:
         self.serial, self.period = serial, period
         self.events: list[int] = []
         self.python = program.interpreter() or Interpreter()
-        self._target = target
+        self._target, self._clock_offset = target, _clock_offset()
         self._unread: deque[bytes] = deque()
         self._codes: dict[int, Code] = {}
         self._older_codes: dict[int, Code] = {}
@@ -151,7 +161,7 @@ class Attachment:
             self._learn_code(record)
             return None
         at, address, tid, task, _, _ = _SAMPLE.unpack_from(record)
-        return Tick(at, tid, task, address, record[_SAMPLE.size - 8 :])
+        return Tick(at + self._clock_offset, tid, task, address, record[_SAMPLE.size - 8 :])
 
     def frames(self, python: bytes) -> list[Frame] | None:
         """Outermost first. None, and a loss, if a function's record was lost."""
