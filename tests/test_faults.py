@@ -278,3 +278,13 @@ def test_a_disk_that_hangs_stops_neither_status_nor_a_frame_client(host, daemon)
     daemon.dump()
     trace = Trace(*host.files())
     assert trace.names() == ["x"] and 0 < trace.lost()["queue_full"] == 1200 - len(trace.marks("m"))
+
+
+def test_samples_keep_their_time_inside_a_time_namespace(host):
+    require_root()
+    shifted = ["unshare", "--time", f"--monotonic={200 * 86400}"]
+    daemon = host.daemon(wrapper=shifted, sample_rate=99)
+    require(daemon.status()["sampler"]["backend"] == "ebpf", "eBPF")
+    host.spawn(*shifted, sys.executable, host.script('profd.mark("start")\nwhile True: pass'))
+    until(lambda: daemon.status()["lost"] or len(Trace(*daemon.dump()).samples()) > 5, pause=0.5)
+    assert daemon.status()["lost"] == {}
