@@ -2,6 +2,7 @@
 
 import bisect
 import json
+import sys
 from collections import Counter
 
 import pytest
@@ -81,6 +82,33 @@ def test_each_sample_joins_the_range_that_it_fell_in(host, sampler):
                 assert own == [f"{function} task"]
                 checked += len(around) > 1
     assert checked > 50
+
+
+@both
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="a task cannot be given a context")
+def test_a_task_is_known_though_later_ones_have_contexts_at_like_addresses(host, sampler):
+    daemon = sampling_daemon(host, sampler)
+    host.python("""
+        import collections, contextvars
+        alike = collections.defaultdict(list)
+        while len(contexts := alike[id(new := contextvars.Context()) % 2**22]) < 8:
+            contexts.append(new)
+        def spin():
+            while True: pass
+        async def task(name):
+            async with profd.range(name):
+                await asyncio.sleep(0); spin()
+        async def main():
+            begin = asyncio.get_running_loop().create_task
+            await asyncio.gather(*(begin(task(str(n)), context=c) for n, c in enumerate(contexts)))
+        asyncio.run(main())
+    """)
+    Collector(daemon).wait_for(5, inside("spin"))
+    daemon.ask_to_stop()
+    trace = Trace(host.export())
+    tracks = {each.args.get("track") for each in trace.samples("running") if inside("spin")(each)}
+    assert tracks == {each["id2"]["local"] for each in trace.pieces() if each["name"] == "0"}
+    assert tracks
 
 
 def documented_join():

@@ -18,17 +18,25 @@ static PyObject *asyncio_name, *get_running_loop, *current_task;
 static PyObject *task_lanes; /* the task's address -> a capsule of its lane */
 
 /* For the sampler, which sees a thread's context but not its task. A slot is picked by bits 6 to
- * 21 of the context's address, and holds bits 22 to 53 above the task that last recorded in it. */
-static uint64_t task_hints[1 << 16];
+ * 21 of the context's address, and holds bits 22 to 53 above the task that last recorded in it.
+ * Contexts that share a slot are in successive tables, the latest first. */
+static uint64_t task_hints[8][1 << 16];
 
 static void leave_hint(PyObject *context, uint32_t task) {
     uintptr_t address = (uintptr_t)context;
-    if (context) task_hints[address >> 6 & 0xffff] = (uint64_t)(address >> 22) << 32 | task;
+    uint64_t own = (uint64_t)(address >> 22) << 32 | task, moving = own;
+    for (size_t table = 0; context && table < Py_ARRAY_LENGTH(task_hints); table++) {
+        uint64_t *slot = &task_hints[table][address >> 6 & 0xffff], displaced = *slot;
+        *slot = moving;
+        if (!displaced || displaced >> 32 == own >> 32) break;
+        moving = displaced;
+    }
 }
 
 PyObject *describe_task_hints(void) {
-    return Py_BuildValue("{snsK}", "context", (Py_ssize_t)offsetof(PyThreadState, context),
-                         "task_hints", (unsigned long long)(uintptr_t)task_hints);
+    return Py_BuildValue("{snsKsn}", "context", (Py_ssize_t)offsetof(PyThreadState, context),
+                         "task_hints", (unsigned long long)(uintptr_t)task_hints, "hint_tables",
+                         (Py_ssize_t)Py_ARRAY_LENGTH(task_hints));
 }
 
 static void count_fork(void) { generation++; }

@@ -40,6 +40,7 @@ class Interpreter(msgspec.Struct, frozen=True):
     text_data: Offset = 0
     context: Offset = 0  # within a thread state
     task_hints: Address = 0  # see profd/client/native/lanes.c
+    hint_tables: Annotated[int, msgspec.Meta(ge=1, le=8)] = 1
 
     @property
     def name(self) -> str:

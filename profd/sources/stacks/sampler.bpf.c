@@ -30,7 +30,7 @@ enum { ARRAY = 2, PER_CPU_ARRAY = 6, LRU_HASH = 9, RING_BUFFER = 27, MAPPABLE = 
 enum { USER_STACK = 1 << 8, UNREAD_BYTES = 0, NO_WAKEUP = 1, FORCE_WAKEUP = 2 };
 
 enum { TARGETS = 4096, RING_BYTES = 2 << 20, MAX_THREADS = 2048, MAX_FRAMES = 256 };
-enum { MAX_NAME = 512, MAX_FILE = 1024, MAX_LINES = 24 << 10, MAX_PARTS = 10 };
+enum { MAX_NAME = 512, MAX_FILE = 1024, MAX_LINES = 24 << 10, MAX_PARTS = 10, MAX_HINT_TABLES = 8 };
 enum record_kind { SAMPLE, CODE };
 enum walk { WHOLE, TOO_DEEP, TORN, GOES_ON };
 
@@ -39,7 +39,7 @@ struct interpreter {
     u64 version, first_thread, thread_next, thread_pthread, pthread_tid, thread_link, thread_frame;
     u64 frame_previous, frame_code, frame_instruction;
     u64 code_type, code_bytecode, code_name, code_file, code_lines, code_first_line;
-    u64 ascii_data, text_data, context, task_hints;
+    u64 ascii_data, text_data, context, task_hints, hint_tables;
 };
 
 struct target {
@@ -222,8 +222,11 @@ SEPARATE int add_frame(u32 place) {
 
 INLINE u32 running_task(const struct interpreter *python, u64 thread) {
     u64 context = python->task_hints ? word_at(thread + python->context) : 0;
-    u64 hint = context ? word_at(python->task_hints + 8 * (context >> 6 & 0xffff)) : 0;
-    return hint >> 32 == (u32)(context >> 22) ? hint : 0;
+    for (u64 table = 0; context && table < at_most(python->hint_tables, MAX_HINT_TABLES); table++) {
+        u64 hint = word_at(python->task_hints + 8 * (table << 16 | (context >> 6 & 0xffff)));
+        if (hint >> 32 == (u32)(context >> 22)) return hint;
+    }
+    return 0;
 }
 
 /* Returns whether `thread`, a thread state, is the one that is being sampled. */

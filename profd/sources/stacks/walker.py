@@ -17,6 +17,7 @@ _MOST_THREADS = 2048
 _CODE_BYTES = 4 << 20
 _TELLING_BYTES = 1024  # of a line table
 _WORD = struct.Struct("Q")
+_HINT, _HINT_TABLE_BYTES = struct.Struct("II"), 8 << 16
 _STR_HEAD = struct.Struct("16xQ8xI")
 
 _RawFrame = tuple[int, int, int]  # its address, its code's, and its instruction
@@ -144,8 +145,12 @@ class Walker:
         context = pages.word(state + self.python.context) if self.python.task_hints else 0
         if not context:
             return 0
-        hint = self._memory.number(self.python.task_hints + 8 * (context >> 6 & 0xFFFF))
-        return hint & 0xFFFFFFFF if hint >> 32 == context >> 22 & 0xFFFFFFFF else 0
+        slot = self.python.task_hints + 8 * (context >> 6 & 0xFFFF)
+        pieces = [(slot + table * _HINT_TABLE_BYTES, 8) for table in range(self.python.hint_tables)]
+        for task, owner in _HINT.iter_unpack(self._memory.read(pieces)):
+            if owner == context >> 22 & 0xFFFFFFFF:
+                return int(task)
+        return 0
 
     def _unchanged_codes(self, addresses: set[int]) -> dict[int, Code | None]:
         """Code that is compiled and freed in a loop comes back at the very same addresses."""
