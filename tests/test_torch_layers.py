@@ -419,8 +419,9 @@ def test_instrument_from_code_after_everything_is_made(host, daemon):
 
 def test_a_missing_private_api_loses_that_feature_alone(host, daemon):
     source = """
-        del torch._C._autograd._get_sequence_nr, torch.utils.data.dataloader._BaseDataLoaderIter
-        import profd
+        del torch.utils.data.dataloader._BaseDataLoaderIter
+        import _ctypes, profd
+        torch._C.__file__ = _ctypes.__file__  # a library with none of PyTorch's symbols
         profd.torch.instrument(); train(Net(), 1); wait()
     """
     host.spawn(sys.executable, script(host, source)).reached()
@@ -434,13 +435,13 @@ def test_a_missing_private_api_loses_that_feature_alone(host, daemon):
 
 def test_a_node_that_outlives_many_passes_gathers_no_hooks(host, daemon):
     source = """
-        import functools, gc
+        import gc, types
         class Shift(nn.Module):
             def forward(self, x): return x + 1
         shifted, model = Shift()(torch.ones(8, requires_grad=True)), Net()
         for _ in range(50): model(shifted).sum().backward()
         gc.collect()
-        print(sum(type(each) is functools.partial and type(each.func).__name__ == "Progress" for each in gc.get_objects()))
+        print(sum(type(each) is types.MethodType and type(each.__func__).__name__ == "Progress" for each in gc.get_objects()))
     """
-    assert int(start(host, source).communicate()[0]) <= 2
+    assert int(start(host, source).communicate()[0]) in (1, 2)
     assert len(Trace(*daemon.dump()).ranges("Shift.backward")) == 50

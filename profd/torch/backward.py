@@ -4,11 +4,12 @@ Autograd runs its nodes in the reverse of the order in which they were made. So 
 only where one layer's nodes give way to another's, and no tensor is touched.
 """
 
-import functools
+import ctypes
 import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from types import MethodType
 from typing import Any
 
 import torch
@@ -52,7 +53,10 @@ class _Pass:
             for number, node, maker in turns:
                 if maker is current:
                     continue
-                current, hook = maker, functools.partial(self._progress, maker)
+                current, hook = (
+                    maker,
+                    MethodType(self._progress, maker) if maker else self._progress,
+                )
                 if is_plain and number > newest:  # far cheaper, but it stays on the node
                     carrier._backward_hooks = {0: hook}
                     node._register_hook_dict(carrier)
@@ -60,7 +64,7 @@ class _Pass:
                     self._handles.append(node.register_prehook(hook))
         _, last, maker = turns[-1]
         if maker:
-            self._handles.append(last.register_hook(functools.partial(self._progress, None)))
+            self._handles.append(last.register_hook(self._progress))
 
     @contextmanager
     def within(self, whole: Span, is_outermost: bool) -> Iterator[None]:
@@ -80,9 +84,15 @@ def _is_being_compiled() -> bool:
     return bool(getattr(compiled_autograd, "compiled_autograd_enabled", False))
 
 
+def _follow_nodes() -> None:
+    """at::sequence_number::peek() is asked twice for each layer, so not through pybind11."""
+    peek = ctypes.CDLL(torch._C.__file__)["_ZN2at15sequence_number4peekEv"]
+    _native.follow_nodes(ctypes.cast(peek, ctypes.c_void_p).value or 0)
+
+
 def install(feature: Feature) -> None:
     by_layer = Feature("backward ranges of layers")
-    by_layer.attempt(lambda: _native.follow_nodes(torch._C._autograd._get_sequence_nr))
+    by_layer.attempt(_follow_nodes)
 
     def describe(
         outputs: Sequence[Any],

@@ -122,7 +122,9 @@ def _describe_outermost(module: Module, wrapper: Place | None, is_compiled: bool
 
 
 def install(feature: Feature) -> None:
-    feature.patch(Module, "_call_impl", _native.unless_expected(_describe))
+    feature.patch(
+        Module, "_call_impl", lambda module, /, *_, **__: _describe(module), _native.expected
+    )
     note_part = feature.wrap(lambda *_: None, names.note_part)
     torch.nn.modules.module.register_module_module_registration_hook(note_part)
 

@@ -15,6 +15,7 @@ from profd.client import _hooks, _native, values
 T = TypeVar("T")
 Span = AbstractContextManager[Any, Any]
 Describe = Callable[..., Span | None]
+Guess = Callable[[tuple[Any, ...]], Span | None]
 
 _IS_PROFD_WRAPPER = True  # so that stacks end at the callers of this file
 
@@ -81,25 +82,32 @@ class Feature:
                 self.fail(error)
         return None
 
-    def patch(self, owner: Any, name: str, describe: Describe) -> None:
-        setattr(owner, name, self.wrap(getattr(owner, name), describe))
+    def patch(self, owner: Any, name: str, describe: Describe, guess: Guess | None = None) -> None:
+        setattr(owner, name, self.wrap(getattr(owner, name), describe, guess))
 
-    def wrap(self, original: Callable[..., T], describe: Describe) -> Callable[..., T]:
+    def wrap(
+        self, original: Callable[..., T], describe: Describe, guess: Guess | None = None
+    ) -> Callable[..., T]:
         """`describe` gets each call's arguments, and gives what to run it in, if anything.
 
-        It is not asked within torch.compile, whether that is tracing or running.
+        It is not asked within torch.compile, whether that is tracing or running, nor if `guess`
+        has the answer from the positional arguments.
         """
+        is_read_by_dynamo = torch.compiler.is_dynamo_compiling
         is_tracing = torch.compiler.is_compiling
         is_running_compiled = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
         def wrapper(*args: Any, **kwargs: Any) -> T:
-            if is_tracing() or is_running_compiled() is not None or not self.works:
+            if is_read_by_dynamo():
                 return original(*args, **kwargs)
-            span = None
-            try:
-                span = describe(*args, **kwargs)
-            except Exception as error:
-                self.fail(error)
+            if not guess or (span := guess(args)) is None:
+                if is_tracing() or is_running_compiled() is not None or not self.works:
+                    return original(*args, **kwargs)
+                try:
+                    span = describe(*args, **kwargs)
+                except Exception as error:
+                    span = None
+                    self.fail(error)
             try:
                 if span is None:
                     return original(*args, **kwargs)

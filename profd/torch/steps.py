@@ -95,7 +95,7 @@ def _stepping_of(optimizer: Optimizer, feature: Feature) -> Iterator[None]:
     finally:
         _stepping.discard(thread)
     feature.attempt(_steps.note_optimizer, optimizer)
-    chores.do_if_due(is_between_layers=True)
+    feature.attempt(chores.do_if_due, True)
 
 
 def _subclasses(kind: Any) -> list[type]:

@@ -1,6 +1,8 @@
 /* Where one layer's nodes give way to another's, and the hook that runs there. */
 #include "places.h"
 
+#include <pthread.h>
+
 #define NOT_NUMBERED (1ull << 63) /* nodes that accumulate a gradient run as soon as they can */
 
 enum { SAFE_TO_FREE = 1000 }; /* nodes, each of which may take some 200 bytes of stack */
@@ -91,41 +93,58 @@ static int move(Place *from, Place *to, PyObject *error_type) {
     return range_end(from->backward, error_type) < 0 ? -1 : move(from->caller, to, error_type);
 }
 
-/* Where a backward pass has got to. Bound to a place, it is a hook for autograd. Leaving its `with`
- * ends its ranges. */
+/* Where a backward pass has got to. It is a hook for autograd: bound to a place, it moves there,
+ * and unbound, out of all. Leaving its `with` ends its ranges. */
 typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
-    PyObject *places; /* by thread, since each device has its own; NULL outside its `with` */
+    bool is_running;
+    uint32_t thread_count, thread_room; /* each device has a thread of its own */
+    struct position {
+        pthread_t thread;
+        Place *place; /* or NULL */
+    } *positions;
 } Progress;
+
+static struct position *own_position(Progress *self) {
+    pthread_t thread = pthread_self();
+    for (uint32_t i = 0; i < self->thread_count; i++)
+        if (pthread_equal(self->positions[i].thread, thread)) return &self->positions[i];
+    struct position *all =
+        with_room(self->positions, self->thread_count, &self->thread_room, sizeof *all);
+    if (!all) return NULL;
+    self->positions = all;
+    all[self->thread_count] = (struct position){thread, NULL};
+    return &all[self->thread_count++];
+}
+
+static int advance(struct position *position, Place *to, PyObject *error_type) {
+    Place *from = position->place;
+    position->place = (Place *)Py_XNewRef((PyObject *)to);
+    int result = move(from, to, error_type);
+    Py_XDECREF(from);
+    return result;
+}
 
 static PyObject *progress_call(PyObject *callable, PyObject *const *args, size_t count,
                                PyObject *Py_UNUSED(keywords)) {
     Progress *self = (Progress *)callable;
-    Place *to;
-    if (!self->places) Py_RETURN_NONE; /* it stopped short of this node, and another got there */
-    if (!to_place(PyVectorcall_NARGS(count) ? args[0] : Py_None, &to)) return NULL;
-    PyObject *thread = PyLong_FromUnsignedLong(PyThread_get_thread_ident());
-    if (!thread) return NULL;
-    PyObject *from = Py_XNewRef(PyDict_GetItem(self->places, thread));
-    bool failed = PyDict_SetItem(self->places, thread, or_none(to)) < 0 ||
-                  move(from == Py_None ? NULL : (Place *)from, to, Py_None) < 0;
-    Py_XDECREF(from);
-    Py_DECREF(thread);
-    return none_unless(failed);
+    if (!self->is_running) Py_RETURN_NONE; /* it stopped short of this node; another got there */
+    bool is_bound = PyVectorcall_NARGS(count) && PyObject_TypeCheck(args[0], &PlaceType);
+    struct position *position = own_position(self);
+    return none_unless(position && advance(position, is_bound ? (Place *)args[0] : NULL, Py_None));
 }
 
 static PyObject *progress_enter(Progress *self, PyObject *Py_UNUSED(none)) {
-    return none_unless(!self->places && !(self->places = PyDict_New()));
+    self->is_running = true;
+    Py_RETURN_NONE;
 }
 
 static PyObject *progress_exit(Progress *self, PyObject *const *args, Py_ssize_t count) {
-    PyObject *error_type = count ? args[0] : Py_None, *places = self->places, *place;
-    self->places = NULL;
+    self->is_running = false;
     bool failed = false;
-    for (Py_ssize_t at = 0; places && !failed && PyDict_Next(places, &at, NULL, &place);)
-        failed = place != Py_None && move((Place *)place, NULL, error_type) < 0;
-    Py_XDECREF(places);
+    for (uint32_t i = 0; i < self->thread_count && !failed; i++)
+        failed = advance(&self->positions[i], NULL, count ? args[0] : Py_None) < 0;
     return none_unless(failed);
 }
 
@@ -137,7 +156,8 @@ static PyObject *progress_new(PyTypeObject *type, PyObject *Py_UNUSED(args),
 }
 
 static void progress_dealloc(Progress *self) {
-    Py_XDECREF(self->places);
+    for (uint32_t i = 0; i < self->thread_count; i++) Py_XDECREF(self->positions[i].place);
+    free(self->positions);
     PyObject_Free(self);
 }
 

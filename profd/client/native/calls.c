@@ -25,7 +25,7 @@ typedef struct {
     struct maker *makers;
 } Calls;
 
-static PyObject *next_node; /* gives the number of the next, if PyTorch can */
+static uint64_t (*next_node)(void); /* gives the number of the next, if PyTorch can */
 static PyTypeObject CallsType;
 
 static struct {
@@ -70,11 +70,7 @@ static void forget_oldest_makers(Calls *self) {
 
 static int note_maker(Calls *self, Place *place) {
     if (!next_node) return 0;
-    PyObject *number = PyObject_CallNoArgs(next_node);
-    if (!number) return -1;
-    uint64_t first = PyLong_AsUnsignedLongLongMask(number);
-    Py_DECREF(number);
-
+    uint64_t first = next_node();
     struct maker *last = self->maker_count ? &self->makers[self->maker_count - 1] : NULL;
     if (last && last->first == first) { /* it made none */
         Py_XSETREF(last->place, (Place *)Py_XNewRef((PyObject *)place));
@@ -176,8 +172,13 @@ static PyObject *calls_expect(Calls *self, PyObject *args) {
 
 /* Borrowed. NULL if it has gone. */
 static PyObject *referent(PyObject *weak) {
-    PyObject *strong = weak ? PyObject_CallNoArgs(weak) : NULL;
-    Py_XDECREF(strong); /* never the last reference */
+    if (!weak) return NULL;
+#if PY_VERSION_HEX >= 0x030d0000
+    PyObject *strong;
+    if (PyWeakref_GetRef(weak, &strong) > 0) Py_DECREF(strong); /* never the last reference */
+#else
+    PyObject *strong = PyWeakref_GET_OBJECT(weak);
+#endif
     return strong == Py_None ? NULL : strong;
 }
 
@@ -190,14 +191,11 @@ static Place *expected_place(Calls *self, PyObject *module) {
     return is_right ? place : NULL;
 }
 
-/* It gets the arguments of a module's call, and needs only the first: the module. */
-static PyObject *expected_or(PyObject *describe, PyObject *const *args, Py_ssize_t count,
-                             PyObject *Py_UNUSED(keywords)) {
-    if (!count) Py_RETURN_NONE;
+static PyObject *expected(PyObject *Py_UNUSED(module), PyObject *args) {
     Calls *self = own_calls();
-    if (!self) return NULL;
-    Place *place = expected_place(self, args[0]);
-    if (!place) return PyErr_Occurred() ? NULL : PyObject_CallOneArg(describe, args[0]);
+    bool is_of_module = self && PyTuple_Check(args) && PyTuple_GET_SIZE(args);
+    Place *place = is_of_module ? expected_place(self, PyTuple_GET_ITEM(args, 0)) : NULL;
+    if (!place) return none_unless(!self);
     struct call *call = &self->stack[place->counted_in];
     return set_count(call, place->path, place->number + 1) < 0 ? NULL : Py_NewRef(place);
 }
@@ -242,22 +240,16 @@ static PyObject *calls(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     return Py_XNewRef((PyObject *)own_calls());
 }
 
-static PyObject *follow_nodes(PyObject *Py_UNUSED(module), PyObject *given) {
-    Py_XSETREF(next_node, Py_NewRef(given));
-    Py_RETURN_NONE;
-}
-
-static PyObject *unless_expected(PyObject *Py_UNUSED(module), PyObject *describe) {
-    static PyMethodDef method = {"describe", METHOD(expected_or), METH_FASTCALL | METH_KEYWORDS,
-                                 NULL};
-    return PyCFunction_New(&method, describe);
+static PyObject *follow_nodes(PyObject *Py_UNUSED(module), PyObject *address) {
+    next_node = (uint64_t(*)(void))(uintptr_t)PyLong_AsVoidPtr(address);
+    return none_unless(PyErr_Occurred());
 }
 
 int calls_init(PyObject *module) {
     static PyMethodDef functions[] = {
         {"calls", calls, METH_NOARGS, "This thread's."},
-        {"unless_expected", unless_expected, METH_O, "Wrap what finds a module's place."},
-        {"follow_nodes", follow_nodes, METH_O, "Take what gives the next autograd node's number."},
+        {"expected", expected, METH_O, "The place of a call with these arguments, or None."},
+        {"follow_nodes", follow_nodes, METH_O, "Take the address of what `next_node` is to be."},
         {NULL, NULL, 0, NULL},
     };
     return PyType_Ready(&CallsType) < 0 ? -1 : PyModule_AddFunctions(module, functions);

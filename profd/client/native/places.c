@@ -1,7 +1,8 @@
 /* A layer's range, forward. */
 #include "places.h"
 
-int to_place(PyObject *given, void *place) {
+/* For PyArg_Parse's O&. None gives NULL. */
+static int to_place(PyObject *given, void *place) {
     *(PyObject **)place = given == Py_None ? NULL : given;
     if (given == Py_None || PyObject_TypeCheck(given, &PlaceType)) return true;
     PyErr_SetString(PyExc_TypeError, "expected a Place or None");
@@ -43,7 +44,8 @@ static void place_dealloc(Place *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
-static PyObject *place_enter(Place *self, PyObject *Py_UNUSED(none)) {
+static PyObject *place_enter(Place *self, PyObject *const *Py_UNUSED(args),
+                             Py_ssize_t Py_UNUSED(count)) {
     if (push_call(self) < 0) return NULL;
     if (range_begin(self->forward) == 0) Py_RETURN_NONE;
     PyObject *type, *error, *traceback; /* __exit__ will not be called */
@@ -74,10 +76,13 @@ PyTypeObject PlaceType = {
     .tp_dealloc = (destructor)place_dealloc,
     .tp_methods =
         (PyMethodDef[]){
-            {"__enter__", METHOD(place_enter), METH_NOARGS, NULL},
+            {"__enter__", METHOD(place_enter), METH_FASTCALL, NULL},
             {"__exit__", METHOD(place_exit), METH_FASTCALL, NULL},
             {NULL, NULL, 0, NULL},
         },
 };
 
-int places_init(PyObject *module) { return PyModule_AddType(module, &PlaceType); }
+int places_init(PyObject *module) {
+    if (PyModule_AddType(module, &PlaceType) < 0) return -1;
+    return bind_cheaply(&PlaceType, "__enter__") < 0 ? -1 : bind_cheaply(&PlaceType, "__exit__");
+}

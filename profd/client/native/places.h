@@ -26,9 +26,6 @@ typedef struct Place {
 
 extern PyTypeObject PlaceType;
 
-/* For PyArg_Parse's O&. None gives NULL. */
-int to_place(PyObject *given, void *place);
-
 /* calls.c */
 Place *maker_of(uint64_t node); /* among this thread's; borrowed, or NULL */
 /* These two return -1 with an error. Where greenlets end calls out of order, the innermost is
