@@ -94,6 +94,7 @@ python.extension_module(
     'profd/client/native/places.c',
     'profd/client/native/range.c',
     'profd/client/native/ready.c',
+    'profd/client/native/shortcut.c',
     'profd/client/native/teardown.c',
   ),
   include_directories: 'clients/c',

@@ -363,6 +363,36 @@ def test_exceptions_leave_no_range_open_and_out_of_memory_is_marked(host, daemon
     assert "DefaultCPUAllocator" in mark["args"]["message"]
 
 
+def test_failures_in_a_pass_that_repeats_the_last_are_as_in_any_other(host, daemon):
+    source = """
+        import traceback
+        class Layer(nn.Module):
+            def forward(self, action, *, catches=()):
+                try: return action()
+                except catches: pass
+        outer, middle, inner = Layer(), Layer(), Layer()
+        outer.middle, middle.inner = middle, inner
+        def run(action, catches=()): outer(lambda: middle(lambda: inner(action=action), catches=catches))
+        def exhaust(): torch.empty(2**60, dtype=torch.int8)
+        def interrupt(): raise KeyboardInterrupt
+        def recurse(): recurse()
+        for _ in range(3): run(int)
+        run(exhaust, catches=RuntimeError)
+        for action in exhaust, interrupt, recurse:
+            try: run(action)
+            except BaseException as error:
+                functions = [each.name for each in traceback.extract_tb(error.__traceback__)]
+                print(type(error).__name__, error.__context__, functions.count("wrapper"))
+    """
+    printed = start(host, source).communicate()[0].splitlines()
+    kinds = ["RuntimeError", "KeyboardInterrupt", "RecursionError"]
+    assert printed == [f"{kind} None 1" for kind in kinds]  # only the outermost ran the wrapper
+    trace = Trace(*daemon.dump())
+    errors = [each["args"].get("error") for each in trace.ranges("Layer.middle.inner")]
+    assert errors == [None, None, None, "RuntimeError", *kinds]
+    assert len(trace.marks("out of memory")) == 2 and trace.lost() == {}
+
+
 REAL = """
     import collections, json, transformers
     from torch.profiler import profile, schedule

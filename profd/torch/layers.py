@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from profd.client import _native
 from profd.torch import chores, gpu_time, names, steps
-from profd.torch.patching import LAYERS, Feature, Span, hide_from_compiler, is_on
+from profd.torch.patching import LAYERS, Feature, Span, add_shortcut, hide_from_compiler, is_on
 
 _IS_PROFD_WRAPPER = True  # so that call sites are those of its callers
 
@@ -122,9 +122,8 @@ def _describe_outermost(module: Module, wrapper: Place | None, is_compiled: bool
 
 
 def install(feature: Feature) -> None:
-    feature.patch(
-        Module, "_call_impl", lambda module, /, *_, **__: _describe(module), _native.expected
-    )
+    feature.patch(Module, "_call_impl", lambda module, /, *_, **__: _describe(module))
+    add_shortcut(Module._call_impl)
     note_part = feature.wrap(lambda *_: None, names.note_part)
     torch.nn.modules.module.register_module_module_registration_hook(note_part)
 

@@ -1,12 +1,10 @@
 """The counters of PyTorch's GPU allocator, and a mark when any allocator fails."""
 
-import traceback
-
 import torch
 
 from profd.client import _native
 from profd.torch import devices
-from profd.torch.patching import MEMORY, is_on
+from profd.torch.patching import MEMORY, is_on, was_told_before
 
 _COUNTERS = {
     "allocated": ("allocated_bytes", "current"),
@@ -38,12 +36,10 @@ def measure() -> None:
 
 
 def note_exception(error: BaseException) -> None:
-    """It passes through each wrapper around the failure, and only the first marks it."""
     global _marked_failures
     is_on_gpu = type(error).__name__ == "OutOfMemoryError"
     message = error.args[0] if error.args and type(error.args[0]) is str else ""
-    if is_on(MEMORY) and (is_on_gpu or "DefaultCPUAllocator: " in message):
-        wrapper, *inner = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
-        if wrapper not in inner:
-            _marked_failures += is_on_gpu
-            _mark(message)
+    is_out_of_memory = is_on_gpu or "DefaultCPUAllocator: " in message
+    if is_out_of_memory and is_on(MEMORY) and not was_told_before(error):
+        _marked_failures += is_on_gpu
+        _mark(message)

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import CodeType
@@ -15,7 +16,6 @@ from profd.client import _hooks, _native, values
 T = TypeVar("T")
 Span = AbstractContextManager[Any, Any]
 Describe = Callable[..., Span | None]
-Guess = Callable[[tuple[Any, ...]], Span | None]
 
 _IS_PROFD_WRAPPER = True  # so that stacks end at the callers of this file
 
@@ -82,32 +82,25 @@ class Feature:
                 self.fail(error)
         return None
 
-    def patch(self, owner: Any, name: str, describe: Describe, guess: Guess | None = None) -> None:
-        setattr(owner, name, self.wrap(getattr(owner, name), describe, guess))
+    def patch(self, owner: Any, name: str, describe: Describe) -> None:
+        setattr(owner, name, self.wrap(getattr(owner, name), describe))
 
-    def wrap(
-        self, original: Callable[..., T], describe: Describe, guess: Guess | None = None
-    ) -> Callable[..., T]:
+    def wrap(self, original: Callable[..., T], describe: Describe) -> Callable[..., T]:
         """`describe` gets each call's arguments, and gives what to run it in, if anything.
 
-        It is not asked within torch.compile, whether that is tracing or running, nor if `guess`
-        has the answer from the positional arguments.
+        It is not asked within torch.compile, whether that is tracing or running.
         """
-        is_read_by_dynamo = torch.compiler.is_dynamo_compiling
         is_tracing = torch.compiler.is_compiling
         is_running_compiled = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
         def wrapper(*args: Any, **kwargs: Any) -> T:
-            if is_read_by_dynamo():
+            if is_tracing() or is_running_compiled() is not None or not self.works:
                 return original(*args, **kwargs)
-            if not guess or (span := guess(args)) is None:
-                if is_tracing() or is_running_compiled() is not None or not self.works:
-                    return original(*args, **kwargs)
-                try:
-                    span = describe(*args, **kwargs)
-                except Exception as error:
-                    span = None
-                    self.fail(error)
+            span = None
+            try:
+                span = describe(*args, **kwargs)
+            except Exception as error:
+                self.fail(error)
             try:
                 if span is None:
                     return original(*args, **kwargs)
@@ -122,3 +115,23 @@ class Feature:
         if "_torchdynamo_wrapper_id" in vars(wrapper):  # by this, dynamo unwraps what it made
             vars(wrapper)["_torchdynamo_wrapper_id"] = id(wrapper)
         return wrapper
+
+
+_run_by_shortcut: list[CodeType | None] = []
+
+
+def add_shortcut(wrapper: Any) -> None:
+    """Calls of modules that repeat the last pass will go past their wrapper: see shortcut.c."""
+    _native.add_shortcut(wrapper, wrapper.__wrapped__, Feature.on_exception)
+    _run_by_shortcut.append(getattr(wrapper.__wrapped__, "__code__", None))
+
+
+def was_told_before(error: BaseException) -> bool:
+    """`on_exception` hears of it at each wrapped call that it leaves.
+
+    A wrapper has a frame. The shortcut has none, and is known by the frame of what it ran.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(frame.f_globals is globals() for frame in frames[1:]) or any(
+        frame.f_code is code for frame in frames[2:] for code in _run_by_shortcut
+    )

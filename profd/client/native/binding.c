@@ -41,7 +41,7 @@ static PyTypeObject BoundType = {
 
 static PyObject *binder_get(PyObject *binder, PyObject *self, PyObject *Py_UNUSED(type)) {
     PyMethodDescrObject *method = (PyMethodDescrObject *)((Binder *)binder)->method;
-    if (!self || !PyObject_TypeCheck(self, PyDescr_TYPE(method))) return Py_NewRef(method);
+    if (!self || !Py_IS_TYPE(self, PyDescr_TYPE(method))) return Py_NewRef(method);
     Bound *bound = new_object(&spares, &BoundType);
     if (!bound) return NULL;
     bound->call = bound_call;

@@ -191,13 +191,13 @@ static Place *expected_place(Calls *self, PyObject *module) {
     return is_right ? place : NULL;
 }
 
-static PyObject *expected(PyObject *Py_UNUSED(module), PyObject *args) {
+Place *take_expected(PyObject *module) {
     Calls *self = own_calls();
-    bool is_of_module = self && PyTuple_Check(args) && PyTuple_GET_SIZE(args);
-    Place *place = is_of_module ? expected_place(self, PyTuple_GET_ITEM(args, 0)) : NULL;
-    if (!place) return none_unless(!self);
-    struct call *call = &self->stack[place->counted_in];
-    return set_count(call, place->path, place->number + 1) < 0 ? NULL : Py_NewRef(place);
+    Place *place = self ? expected_place(self, module) : NULL;
+    if (place && set_count(&self->stack[place->counted_in], place->path, place->number + 1) == 0)
+        return (Place *)Py_NewRef(place);
+    PyErr_Clear();
+    return NULL;
 }
 
 Place *maker_of(uint64_t node) {
@@ -248,7 +248,6 @@ static PyObject *follow_nodes(PyObject *Py_UNUSED(module), PyObject *address) {
 int calls_init(PyObject *module) {
     static PyMethodDef functions[] = {
         {"calls", calls, METH_NOARGS, "This thread's."},
-        {"expected", expected, METH_O, "The place of a call with these arguments, or None."},
         {"follow_nodes", follow_nodes, METH_O, "Take the address of what `next_node` is to be."},
         {NULL, NULL, 0, NULL},
     };

@@ -44,15 +44,14 @@ static void place_dealloc(Place *self) {
     Py_TYPE(self)->tp_free(self);
 }
 
-static PyObject *place_enter(Place *self, PyObject *const *Py_UNUSED(args),
-                             Py_ssize_t Py_UNUSED(count)) {
-    if (push_call(self) < 0) return NULL;
-    if (range_begin(self->forward) == 0) Py_RETURN_NONE;
-    PyObject *type, *error, *traceback; /* __exit__ will not be called */
+int enter_place(Place *place) {
+    if (push_call(place) < 0) return -1;
+    if (range_begin(place->forward) == 0) return 0;
+    PyObject *type, *error, *traceback; /* it will not be left */
     PyErr_Fetch(&type, &error, &traceback);
-    pop_call(self);
+    pop_call(place);
     PyErr_Restore(type, error, traceback);
-    return NULL;
+    return -1;
 }
 
 /* Checkpointing raises this when it has recomputed enough. */
@@ -61,9 +60,17 @@ static bool is_early_stop(PyObject *type) {
            !strcmp(((PyTypeObject *)type)->tp_name, "_StopRecomputationError");
 }
 
+int leave_place(Place *place, PyObject *error_type) {
+    if (pop_call(place) < 0) return -1;
+    return range_end(place->forward, is_early_stop(error_type) ? Py_None : error_type);
+}
+
+static PyObject *place_enter(Place *self, PyObject *Py_UNUSED(none)) {
+    return none_unless(enter_place(self) < 0);
+}
+
 static PyObject *place_exit(Place *self, PyObject *const *args, Py_ssize_t count) {
-    PyObject *error_type = count && !is_early_stop(args[0]) ? args[0] : Py_None;
-    return none_unless(pop_call(self) < 0 || range_end(self->forward, error_type) < 0);
+    return none_unless(leave_place(self, count ? args[0] : Py_None) < 0);
 }
 
 PyTypeObject PlaceType = {
@@ -76,7 +83,7 @@ PyTypeObject PlaceType = {
     .tp_dealloc = (destructor)place_dealloc,
     .tp_methods =
         (PyMethodDef[]){
-            {"__enter__", METHOD(place_enter), METH_FASTCALL, NULL},
+            {"__enter__", METHOD(place_enter), METH_NOARGS, NULL},
             {"__exit__", METHOD(place_exit), METH_FASTCALL, NULL},
             {NULL, NULL, 0, NULL},
         },
@@ -84,5 +91,5 @@ PyTypeObject PlaceType = {
 
 int places_init(PyObject *module) {
     if (PyModule_AddType(module, &PlaceType) < 0) return -1;
-    return bind_cheaply(&PlaceType, "__enter__") < 0 ? -1 : bind_cheaply(&PlaceType, "__exit__");
+    return PyModule_AddFunctions(module, shortcut_functions);
 }
