@@ -11,8 +11,10 @@ from tests.support.host import BIN
 from tests.support.traces import Trace
 
 LOOP = Path(__file__).with_name("training_loop.py")
-# Two processes differ by a few percent in their luck with memory, so there are several of each.
-LIVES, WARM_UP, ROUNDS = 6, 5, 40
+# Two like processes differ by a percent or two, mostly in how often malloc gives its heap back and
+# faults it in again. So there are many of each.
+LIVES, WARM_UP, ROUNDS = 16, 5, 30
+PLAIN, RECORDED, PROFILED = range(3)
 
 
 def _step(program, how="plain"):
@@ -35,17 +37,23 @@ def _one_life(host):
     return rounds[WARM_UP:]
 
 
+def _percent_added(rounds, column):
+    return statistics.median((each[column] / each[PLAIN] - 1) * 100 for each in rounds)
+
+
 def measure(host):
     daemon = host.daemon()
-    rounds = [each for _ in range(LIVES) for each in _one_life(host)]
+    lives = [_one_life(host) for _ in range(LIVES)]
+    rounds = [each for life in lives for each in life]
     daemon.stop()
     trace, steps = Trace(*host.files()), LIVES * (WARM_UP + ROUNDS)
     assert len(trace.ranges("GPT2LMHeadModel.backward")) == steps and trace.lost() == {}
-    ours, theirs = (
-        statistics.median((each[column] / each[0] - 1) * 100 for each in rounds)
-        for column in (1, 2)
-    )
-    show("A step of GPT-2, unrecorded", statistics.median(each[0] for each in rounds) * 1e3, "ms")
+    low, _, high = statistics.quantiles(_percent_added(life, RECORDED) for life in lives)
+    step = statistics.median(each[PLAIN] for each in rounds)
+    show("A step of GPT-2, unrecorded", step * 1e3, "ms")
     show("  ranges in each", len(trace.ranges()) // steps, "")
-    show("  profctl run --torch adds", ours, "%", at_most=3)
+    show("  profctl run --torch adds", _percent_added(rounds, RECORDED), "%", at_most=3)
+    show("    a quarter of the processes see less than", low, "%")
+    show("    a quarter see more than", high, "%")
+    theirs = _percent_added(rounds, PROFILED)
     show("  torch.profiler adds, before it processes or saves anything", theirs, "%")

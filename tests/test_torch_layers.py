@@ -363,7 +363,9 @@ def test_exceptions_leave_no_range_open_and_out_of_memory_is_marked(host, daemon
     assert "DefaultCPUAllocator" in mark["args"]["message"]
 
 
-def test_failures_in_a_pass_that_repeats_the_last_are_as_in_any_other(host, daemon):
+@pytest.mark.parametrize("has_layers", [True, False])
+def test_failures_in_calls_that_go_past_the_wrapper_are_as_in_any_other(host, daemon, has_layers):
+    daemon.configure(profile_layers=has_layers)
     source = """
         import traceback
         class Layer(nn.Module):
@@ -389,7 +391,7 @@ def test_failures_in_a_pass_that_repeats_the_last_are_as_in_any_other(host, daem
     assert printed == [f"{kind} None 1" for kind in kinds]  # only the outermost ran the wrapper
     trace = Trace(*daemon.dump())
     errors = [each["args"].get("error") for each in trace.ranges("Layer.middle.inner")]
-    assert errors == [None, None, None, "RuntimeError", *kinds]
+    assert errors == ([None, None, None, "RuntimeError", *kinds] if has_layers else [])
     assert len(trace.marks("out of memory")) == 2 and trace.lost() == {}
 
 

@@ -121,7 +121,7 @@ _run_by_shortcut: list[CodeType | None] = []
 
 
 def add_shortcut(wrapper: Any) -> None:
-    """Calls of modules that repeat the last pass will go past their wrapper: see shortcut.c."""
+    """Most calls of modules will then go past their wrapper: see shortcut.c."""
     _native.add_shortcut(wrapper, wrapper.__wrapped__, Feature.on_exception)
     _run_by_shortcut.append(getattr(wrapper.__wrapped__, "__code__", None))
 

@@ -3,8 +3,6 @@
 
 #include "writer.h"
 
-enum { SWITCH_API = 16 }; /* as in profd/daemon/layout.py */
-
 static PyObject *switches(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     return PyLong_FromUnsignedLong(profd_core_settings());
 }

@@ -1,5 +1,6 @@
-/* Runs an expected call of a module without entering the Python wrapper. The wrapper stays a
- * Python function, for torch.compile to read; only what calling it does is replaced. */
+/* Runs most calls of modules without entering their Python wrapper: those that repeat the last
+ * pass, and all but the outermost while layers are off. The wrapper stays a Python function, for
+ * torch.compile to read; only what calling it does is replaced. */
 #include "places.h"
 
 static vectorcallfunc run_python;
@@ -11,7 +12,8 @@ static void leave_failed(Place *place) {
     PyErr_Fetch(&type, &error, &traceback);
     PyErr_NormalizeException(&type, &error, &traceback);
     if (traceback) PyException_SetTraceback(error, traceback);
-    if (leave_place(place, type) == 0 && PyErr_GivenExceptionMatches(type, PyExc_RuntimeError))
+    bool has_left = !place || leave_place(place, type) == 0;
+    if (has_left && PyErr_GivenExceptionMatches(type, PyExc_RuntimeError))
         Py_XDECREF(PyObject_CallOneArg(on_error, error));
     if (PyErr_Occurred() && forgive_error() < 0) {
         Py_DECREF(type);
@@ -22,19 +24,37 @@ static void leave_failed(Place *place) {
     }
 }
 
+/* `place` may be NULL. */
+static PyObject *run_in(Place *place, PyObject *const *args, size_t count, PyObject *keywords) {
+    if (place && enter_place(place) < 0) return NULL;
+    PyObject *result = PyObject_Vectorcall(wrapped, args, count, keywords);
+    if (!result)
+        leave_failed(place);
+    else if (place && leave_place(place, Py_None) < 0)
+        Py_CLEAR(result);
+    return result;
+}
+
+static bool are_layers_off(void) {
+    uint32_t switches = profd_core_settings(); /* 0 until a daemon has said */
+    return switches && !(switches & SWITCH_LAYERS);
+}
+
 static PyObject *call_module(PyObject *wrapper, PyObject *const *args, size_t count,
                              PyObject *keywords) {
     Place *place = PyVectorcall_NARGS(count) ? take_expected(args[0]) : NULL;
-    if (!place) return run_python(wrapper, args, count, keywords);
-    PyObject *result = NULL;
-    if (enter_place(place) == 0) {
-        result = PyObject_Vectorcall(wrapped, args, count, keywords);
-        if (!result)
-            leave_failed(place);
-        else if (leave_place(place, Py_None) < 0)
-            Py_CLEAR(result);
+    if (place) {
+        PyObject *result = run_in(place, args, count, keywords);
+        Py_DECREF(place);
+        return result;
     }
-    Py_DECREF(place);
+    if (!are_layers_off()) return run_python(wrapper, args, count, keywords);
+
+    static _Thread_local bool is_within_module;
+    if (is_within_module) return run_in(NULL, args, count, keywords);
+    is_within_module = true;
+    PyObject *result = run_python(wrapper, args, count, keywords); /* it notices steps */
+    is_within_module = false;
     return result;
 }
 
