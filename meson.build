@@ -87,6 +87,7 @@ python.extension_module(
     'profd/client/native/callers.c',
     'profd/client/native/calls.c',
     'profd/client/native/framework.c',
+    'profd/client/native/guard.c',
     'profd/client/native/json.c',
     'profd/client/native/lanes.c',
     'profd/client/native/module.c',

@@ -60,3 +60,8 @@ def test_an_installed_package_runs(host, version, source):
     )
     trace = Trace(host.root / "out.json.gz")
     assert trace.outline().count(("fetch", 1)) == trace.outline().count(("block.linear", 2)) == 12
+
+    lacking = shutil.which("python3.14" if version == "3.10" else "python3.10")
+    words = ["run", "-o", "lent.json", "--", lacking, "-c", "1 / 0"]
+    host.run(venv / "profctl", *words, env=CLEAN, code=1)
+    assert Trace(host.root / "lent.json").marks("uncaught exception")

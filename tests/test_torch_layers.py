@@ -2,10 +2,12 @@
 
 import json
 import sys
+import threading
 from collections import Counter
 
 import pytest
 
+from profd.client import _native
 from tests.support.pytorch import NET, inside, operators, script, start
 from tests.support.traces import Trace
 
@@ -247,6 +249,34 @@ def test_ctrl_c_at_any_point_leaves_no_range_open(run):
     passes = [each["args"] for each in trace.ranges() if each["name"].endswith("backward")]
     assert any(each.get("error") == "KeyboardInterrupt" for each in passes)
     assert not any(each.get("unfinished") for each in passes)
+
+
+def test_ctrl_c_while_waiting_for_data_leaves_no_range_open(run):
+    trace = run("""
+        import random, signal
+        batches = iter(torch.utils.data.DataLoader(range(10**6), batch_size=None))
+        signal.signal(signal.SIGALRM, signal.default_int_handler); random.seed(1)
+        for _ in range(2000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-4))
+                while True: next(batches, None)
+            except KeyboardInterrupt: pass
+    """)
+    waits = [each["args"] for each in trace.ranges("wait for data")]
+    assert any(each.get("error") == "KeyboardInterrupt" for each in waits)
+    assert not any(each.get("unfinished") for each in waits)
+
+
+def test_a_guard_that_is_dropped_leaves_what_it_entered_once():
+    lock = threading.Lock()
+    guard = _native.Guard(lock)
+    with guard:
+        assert lock.locked()
+    with lock:
+        del guard
+        assert lock.locked()
+    _native.Guard(lock).__enter__()  # as when Ctrl-C falls before the block
+    assert not lock.locked()
 
 
 DIGEST = """

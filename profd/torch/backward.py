@@ -27,7 +27,10 @@ _local = threading.local()
 def _carrier() -> Any:
     """A tensor whose hooks a node can be given. It is this thread's own."""
     if not hasattr(_local, "carrier"):
-        with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        with (
+            _native.Guard(torch._C._DisableTorchDispatch()),
+            _native.Guard(torch._C._DisableFuncTorch()),
+        ):
             _local.carrier = torch.empty(0, device="cpu")
     return _local.carrier
 
@@ -48,7 +51,7 @@ class _Pass:
         newest = getattr(_local, "newest", -1)
         _local.newest = max(newest, turns[0][0])
         current = None
-        with torch._C.DisableTorchFunction():
+        with _native.Guard(torch._C.DisableTorchFunction()):
             carrier = _carrier()
             for number, node, maker in turns:
                 if maker is current:
@@ -69,7 +72,7 @@ class _Pass:
     @contextmanager
     def within(self, whole: Span, is_outermost: bool) -> Iterator[None]:
         """Ctrl-C can cut any Python short. A generator that is dropped still leaves its `with`."""
-        with whole, self._progress:
+        with _native.Guard(whole), _native.Guard(self._progress):
             try:
                 yield
             finally:

@@ -19,21 +19,9 @@ def _always(name: str, category: str) -> Describe:
     return lambda *_, **__: span if is_on(API) else None
 
 
-class _UntilExhausted:
-    """The end of an epoch is no error."""
-
-    _range = _native.range("wait for data", category="data")
-
-    def __enter__(self) -> None:
-        self._range.__enter__()
-
-    def __exit__(self, kind: type[BaseException] | None, *_: Any) -> None:
-        self._range.__exit__(None if kind is StopIteration else kind, None, None)
-
-
 def install_for_data(feature: Feature) -> None:
-    waiting, loading = _UntilExhausted(), _UntilExhausted()
-    loading._range = _native.range("load batch", category="data")
+    waiting = _native.range("wait for data", category="data")._around_next()
+    loading = _native.range("load batch", category="data")._around_next()
 
     def describe_next(*_: Any) -> Span | None:
         steps.note_work()

@@ -172,7 +172,7 @@ _by_range: dict[int, Interval | None] = {}
 
 
 def _locked(work: Callable[..., Any], *args: Any) -> Any:
-    with _timer.lock:
+    with _native.Guard(_timer.lock):
         result = _feature.attempt(work, *args)
         if not _feature.works:
             _timer.give_up()
@@ -205,7 +205,7 @@ def around(span: Span, name: str) -> Span:
 
 @contextmanager
 def _timed(span: Span, name: str) -> Iterator[None]:
-    with span:
+    with _native.Guard(span):
         interval = begin(name)
         try:
             yield
@@ -223,7 +223,7 @@ def end_range(handle: int) -> None:
 
 
 def _note_capture(change: int) -> None:
-    with _timer.lock:
+    with _native.Guard(_timer.lock):
         _timer.captures = max(_timer.captures + change, 0)
 
 

@@ -57,7 +57,8 @@ class _Route(NamedTuple):
 
 def _parameter_count(module: Module) -> int | None:
     """None for a lazy module that has yet to run, and while torch.jit.trace would notice."""
-    with contextlib.suppress(ValueError, RuntimeError, TypeError), torch._C.DisableTorchFunction():
+    unobserved = torch._C.DisableTorchFunction()
+    with contextlib.suppress(ValueError, RuntimeError, TypeError), _native.Guard(unobserved):
         if not torch._C._get_tracing_state() and not any(map(is_lazy, module.parameters())):
             return sum(int(parameter.numel()) for parameter in module.parameters())
     return None
@@ -162,7 +163,7 @@ def _describe_function(region: Span) -> Span | None:
 @contextlib.contextmanager
 def _compiled(region: Span) -> Iterator[None]:
     calls = _native.calls()
-    with region:
+    with _native.Guard(region):
         calls.compiled_depth += 1
         try:
             yield

@@ -104,7 +104,7 @@ class Feature:
             try:
                 if span is None:
                     return original(*args, **kwargs)
-                with span:
+                with _native.Guard(span):
                     return original(*args, **kwargs)
             except RuntimeError as error:
                 Feature.on_exception(error)

@@ -90,7 +90,8 @@ def _stepping_of(optimizer: Optimizer, feature: Feature) -> Iterator[None]:
     name, thread = f"{type(optimizer).__name__}.step", threading.get_ident()
     try:
         _stepping.add(thread)
-        with _native.range(name, category="optimizer") if is_on(API) else nullcontext():
+        span = _native.range(name, category="optimizer") if is_on(API) else nullcontext()
+        with _native.Guard(span):
             yield
     finally:
         _stepping.discard(thread)

@@ -1,7 +1,6 @@
 /* profd.client._hooks: what watch.py needs from C.
  *
  * It keeps to the stable ABI, so that `profctl run` can load it into any CPython from 3.10 on. */
-#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <string.h>
 
@@ -69,11 +68,19 @@ static PyObject *addresses(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none
                          PyLong_FromVoidPtr(PyThreadState_Get()));
 }
 
-static PyObject *declare(PyObject *args, enum profd_declaration kind) {
-    const char *data;
+/* For O&. With the headers of 3.13 or later, y# would fail in every Python before it. */
+static int to_text(PyObject *bytes, void *text) {
+    char *data;
     Py_ssize_t size;
-    if (!PyArg_ParseTuple(args, "y#", &data, &size)) return NULL;
-    profd_core_declare(kind, (profd_text){data, (size_t)size});
+    if (PyBytes_AsStringAndSize(bytes, &data, &size) < 0) return false;
+    *(profd_text *)text = (profd_text){data, (size_t)size};
+    return true;
+}
+
+static PyObject *declare(PyObject *args, enum profd_declaration kind) {
+    profd_text data;
+    if (!PyArg_ParseTuple(args, "O&", to_text, &data)) return NULL;
+    profd_core_declare(kind, data);
     return Py_NewRef(Py_None);
 }
 
@@ -90,25 +97,20 @@ static PyObject *declare_fact(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyObject *frame(PyObject *Py_UNUSED(module), PyObject *args) {
-    const char *function, *file;
-    Py_ssize_t function_size, file_size;
+    profd_text function, file;
     unsigned caller, line;
-    if (!PyArg_ParseTuple(args, "Iy#y#I", &caller, &function, &function_size, &file, &file_size,
-                          &line))
+    if (!PyArg_ParseTuple(args, "IO&O&I", &caller, to_text, &function, to_text, &file, &line))
         return NULL;
-    return PyLong_FromUnsignedLong(profd_core_frame(true, caller,
-                                                    (profd_text){function, (size_t)function_size},
-                                                    (profd_text){file, (size_t)file_size}, line));
+    return PyLong_FromUnsignedLong(profd_core_frame(true, caller, function, file, line));
 }
 
 static PyObject *mark_exception(PyObject *Py_UNUSED(module), PyObject *args) {
     profd_label label = {.name = PROFD_TEXT("uncaught exception"),
                          .category = PROFD_TEXT("exception"),
                          .color = 0xff0000};
-    const char *details;
-    Py_ssize_t size;
-    if (!PyArg_ParseTuple(args, "Iy#", &label.stack, &details, &size)) return NULL;
-    profd_core_mark(PROFD_THREAD, &label, (profd_text){details, (size_t)size});
+    profd_text details;
+    if (!PyArg_ParseTuple(args, "IO&", &label.stack, to_text, &details)) return NULL;
+    profd_core_mark(PROFD_THREAD, &label, details);
     return Py_NewRef(Py_None);
 }
 

@@ -112,11 +112,12 @@ static inline int observe_end(profd_handle range) {
     return mirror || gpu_timer ? tell_end(range) : 0;
 }
 
-/* framework.c, backward.c, calls.c and places.c: for profd.torch. */
+/* framework.c, backward.c, calls.c, guard.c and places.c: for profd.torch. */
 enum { SWITCH_LAYERS = 2, SWITCH_API = 16 }; /* as in profd/daemon/layout.py */
 extern PyMethodDef framework_functions[];
 int backward_init(PyObject *module);
 int calls_init(PyObject *module);
+int guard_init(PyObject *module);
 int places_init(PyObject *module);
 
 /* lanes.c */

@@ -11,7 +11,7 @@ typedef struct {
     PyObject_HEAD
     struct spec spec;
     enum profd_placement placement;
-    bool named_by_callable;
+    bool named_by_callable, is_around_next;
     Py_ssize_t count, capacity;
     struct entry *entries, only_entry;
 } Range;
@@ -23,7 +23,7 @@ static Range *allocate(void) {
     Range *self = new_object(&spares, &RangeType);
     if (!self) return NULL;
     self->placement = PROFD_NESTED;
-    self->named_by_callable = false;
+    self->named_by_callable = self->is_around_next = false;
     self->count = 0;
     self->capacity = 1;
     self->entries = &self->only_entry;
@@ -68,6 +68,7 @@ static int annotate(Range *self, PyObject *args) {
 
 static void note_error(Range *self, PyObject *type) {
     if (!PyType_Check(type) || type == PyExc_GeneratorExit) return; /* closing is no failure */
+    if (self->is_around_next && type == PyExc_StopIteration) return;
     const char *name = ((PyTypeObject *)type)->tp_name, *dot = strrchr(name, '.');
     PyObject *args = Py_BuildValue("{Os}", error_key, dot ? dot + 1 : name);
     if (!args || annotate(self, args) < 0) PyErr_Clear();
@@ -120,6 +121,11 @@ static PyObject *range_enter(Range *self, PyObject *const *Py_UNUSED(args),
 
 static PyObject *range_start(Range *self, PyObject *Py_UNUSED(none)) {
     return enter(self, false) < 0 ? NULL : Py_NewRef(self);
+}
+
+static PyObject *range_around_next(Range *self, PyObject *Py_UNUSED(none)) {
+    self->is_around_next = true;
+    return Py_NewRef(self);
 }
 
 static PyObject *range_exit(Range *self, PyObject *const *args, Py_ssize_t count) {
@@ -241,6 +247,7 @@ static PyMethodDef range_methods[] = {
     {"set", METHOD(range_set), METH_VARARGS | METH_KEYWORDS,
      "Add args to the range, while it is open."},
     {"_start", METHOD(range_start), METH_NOARGS, "As __enter__, with no promise to nest."},
+    {"_around_next", METHOD(range_around_next), METH_NOARGS, "Take StopIteration for no error."},
     {"_copy", METHOD(range_copy), METH_FASTCALL, NULL},
     {NULL, NULL, 0, NULL},
 };

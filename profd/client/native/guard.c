@@ -1,0 +1,68 @@
+/* `with Guard(manager)` is `with manager`, but sure to leave it. Python 3.14 can raise a signal's
+ * exception between __enter__ and the block, and 3.10 between the block and __exit__. Either then
+ * drops the guard at once. */
+#include "native.h"
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *manager;
+    bool is_entered;
+} Guard;
+
+static PyObject *enter_name, *exit_name;
+
+static PyObject *guard_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+    PyObject *manager;
+    if (!PyArg_UnpackTuple(args, "Guard", 1, 1, &manager)) return NULL;
+    Guard *self = (Guard *)type->tp_alloc(type, 0);
+    if (self) self->manager = Py_NewRef(manager);
+    return (PyObject *)self;
+}
+
+static PyObject *guard_enter(Guard *self, PyObject *Py_UNUSED(none)) {
+    PyObject *result = PyObject_CallMethodNoArgs(self->manager, enter_name);
+    self->is_entered = result;
+    return result;
+}
+
+static PyObject *leave(Guard *self, PyObject *type, PyObject *error, PyObject *traceback) {
+    self->is_entered = false;
+    return PyObject_CallMethodObjArgs(self->manager, exit_name, type, error, traceback, NULL);
+}
+
+static PyObject *guard_exit(Guard *self, PyObject *args) {
+    PyObject *type, *error, *traceback;
+    if (!PyArg_UnpackTuple(args, "__exit__", 3, 3, &type, &error, &traceback)) return NULL;
+    return leave(self, type, error, traceback);
+}
+
+static void guard_dealloc(Guard *self) {
+    if (self->is_entered) {
+        PyObject *type, *error, *traceback;
+        PyErr_Fetch(&type, &error, &traceback);
+        Py_XDECREF(leave(self, or_none(type), Py_None, Py_None));
+        PyErr_Restore(type, error, traceback);
+    }
+    Py_DECREF(self->manager);
+    PyObject_Free(self);
+}
+
+static PyTypeObject GuardType = {
+    TYPE_HEAD,
+    .tp_name = "profd.client._native.Guard",
+    .tp_basicsize = sizeof(Guard),
+    .tp_new = guard_new,
+    .tp_dealloc = (destructor)guard_dealloc,
+    .tp_methods =
+        (PyMethodDef[]){
+            {"__enter__", METHOD(guard_enter), METH_NOARGS, NULL},
+            {"__exit__", METHOD(guard_exit), METH_VARARGS, NULL},
+            {NULL, NULL, 0, NULL},
+        },
+};
+
+int guard_init(PyObject *module) {
+    enter_name = PyUnicode_InternFromString("__enter__");
+    exit_name = PyUnicode_InternFromString("__exit__");
+    return enter_name && exit_name ? PyModule_AddType(module, &GuardType) : -1;
+}
