@@ -425,6 +425,45 @@ def test_failures_in_calls_that_go_past_the_wrapper_are_as_in_any_other(host, da
     assert len(trace.marks("out of memory")) == 2 and trace.lost() == {}
 
 
+@pytest.mark.parametrize("has_layers", [True, False])
+def test_endless_recursion_through_modules_is_the_programs_own_error(daemon, run, has_layers):
+    daemon.configure(profile_layers=has_layers)
+    trace = run("""
+        class M(nn.Module):  # its name is repeated at each level
+            def forward(self): return self()
+        model = M()
+        for _ in range(4):
+            try: model()
+            except RecursionError: print("caught")
+    """)
+    assert trace.output.split() == ["caught"] * 4
+    assert not any(each["args"].get("unfinished") for each in trace.ranges())
+
+
+def test_a_module_that_is_compiled_after_some_passes_becomes_one_range(run):
+    trace = run("""
+        @torch.compiler.disable
+        def allocate(size): return torch.empty(size, dtype=torch.int8)
+        class Leaf(nn.Module):
+            def forward(self, size): return allocate(size)
+        class Holder(nn.Module):
+            def __init__(self, part): super().__init__(); self.part = part
+            def forward(self, size): return self.part(size)
+        model = Holder(Holder(Leaf()))
+        for compiled in model.part, model:
+            for _ in range(3): model(1)
+            compiled.compile(backend="eager")
+        for _ in range(2):
+            try: model(2**60)
+            except RuntimeError: pass
+    """)
+    seen = [(e["name"], "compiled" in e["args"]) for e in trace.ranges() if e["cat"] == "operator"]
+    eager = [("Holder", False), ("Holder.part", False), ("Holder.part.part", False)]
+    partly = [("Holder", False), ("Holder.part", True)]
+    assert seen == eager * 3 + partly * 3 + [("Holder", True)] * 2
+    assert len(trace.marks("out of memory")) == 2
+
+
 REAL = """
     import collections, json, transformers
     from torch.profiler import profile, schedule

@@ -56,10 +56,8 @@ class _Pass:
             for number, node, maker in turns:
                 if maker is current:
                     continue
-                current, hook = (
-                    maker,
-                    MethodType(self._progress, maker) if maker else self._progress,
-                )
+                current = maker
+                hook = MethodType(self._progress, maker) if maker else self._progress
                 if is_plain and number > newest:  # far cheaper, but it stays on the node
                     carrier._backward_hooks = {0: hook}
                     node._register_hook_dict(carrier)

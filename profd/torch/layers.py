@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from profd.client import _native
 from profd.torch import chores, gpu_time, names, steps
-from profd.torch.patching import LAYERS, Feature, Span, add_shortcut, hide_from_compiler, is_on
+from profd.torch.patching import LAYERS, Feature, Span, hide_from_compiler, is_on
 
 _IS_PROFD_WRAPPER = True  # so that call sites are those of its callers
 
@@ -22,8 +22,9 @@ _MOST_PLACES = 16_000  # of one module
 class Place(_native.Place):
     """With what is needed to name the layers that it calls."""
 
-    __slots__ = ("__weakref__", "chain", "known", "name")
+    __slots__ = ("__weakref__", "chain", "key", "known", "name")
     chain: "tuple[Place, ...]"
+    key: "tuple[str, Place | None, bool]"  # in `known.places`
     known: names.Known
     name: str
 
@@ -35,15 +36,15 @@ class Place(_native.Place):
         forward = _native.layer(name, known.type, args, code)
         backward = _native.layer(f"{name}.backward", f"{known.type}.backward", None, code)
         place = cls(forward, backward, caller, "compiled" in args)
-        place.known, place.name = known, name
+        place.known, place.name, place.key = known, name, (name, caller, "compiled" in args)
         place.chain = (*caller.chain, place) if caller else (place,)
         return place
 
     def may_recur(self) -> bool:
         """Not if a caller was made for one pass, as a slice of a Sequential is."""
         return all(
-            each.known.module() is not None and each.known.places.get((each.name, caller)) is each
-            for caller, each in zip((None, *self.chain), self.chain, strict=False)
+            each.known.module() is not None and each.known.places.get(each.key) is each
+            for each in self.chain
         )
 
 
@@ -52,7 +53,7 @@ class _Route(NamedTuple):
 
     counted_in: int  # among the calls that are open, the index of the one that it is a part of
     path: str
-    places: dict[int, Place]  # by how often it has already run in that call
+    places: dict[tuple[int, bool], Place]  # by how often it has run in that call, and if compiled
 
 
 def _parameter_count(module: Module) -> int | None:
@@ -72,15 +73,16 @@ def _make_room(known: names.Known) -> None:
 
 def _place_of(module: Module, name: str, caller: Place | None, is_compiled: bool) -> Place:
     known = names.known(module)
-    if place := known.places.get((name, caller)):
+    is_compiled = is_compiled or known.is_compiled
+    if place := known.places.get((name, caller, is_compiled)):
         return place  # type: ignore[no-any-return]
     count = _parameter_count(module)
-    args = {"parameters": count, **({"compiled": True} if is_compiled or known.is_compiled else {})}
+    args = {"parameters": count, **({"compiled": True} if is_compiled else {})}
     place = Place.of(known, name, caller, args)
     if len(known.places) + len(known.routes) > known.room:
         _make_room(known)
     if count is not None:
-        known.places[name, caller] = place
+        known.places[place.key] = place
     return place
 
 
@@ -102,13 +104,14 @@ def _describe(module: Module, is_compiled: bool = False) -> Span | None:
     known = names.known(module)
     counted_in, path, places = known.routes.get(caller) or _find_route(known, caller.chain)
     number = calls.count(counted_in, path)
-    if place := places.get(number):
-        calls.expect(place, module, counted_in, path, number)
+    if place := places.get((number, is_compiled)):
+        if not is_compiled:  # such a call never takes the shortcut
+            calls.expect(place, module, counted_in, path, number)
         return place
     name = names.numbered(f"{caller.chain[counted_in].name}.{path}", number)
     place = _place_of(module, name, caller, is_compiled)
-    if (name, caller) in known.places and number < _MOST_PLACES:
-        places[number] = place
+    if place.key in known.places and number < _MOST_PLACES:
+        places[number, is_compiled] = place
     return place
 
 
@@ -123,8 +126,10 @@ def _describe_outermost(module: Module, wrapper: Place | None, is_compiled: bool
 
 
 def install(feature: Feature) -> None:
+    original = Module._call_impl
     feature.patch(Module, "_call_impl", lambda module, /, *_, **__: _describe(module))
-    add_shortcut(Module._call_impl)
+    hide_from_compiler(Feature.on_exception.__code__, with_callees=True)
+    _native.add_shortcut(Module._call_impl, original, Feature.on_exception)
     note_part = feature.wrap(lambda *_: None, names.note_part)
     torch.nn.modules.module.register_module_module_registration_hook(note_part)
 

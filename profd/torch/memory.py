@@ -1,10 +1,12 @@
 """The counters of PyTorch's GPU allocator, and a mark when any allocator fails."""
 
+import traceback
+
 import torch
 
 from profd.client import _native
 from profd.torch import devices
-from profd.torch.patching import MEMORY, is_on, was_told_before
+from profd.torch.patching import MEMORY, is_on
 
 _COUNTERS = {
     "allocated": ("allocated_bytes", "current"),
@@ -13,6 +15,7 @@ _COUNTERS = {
 }
 _values: dict[str, int] = {}
 _marked_failures = 0  # on GPUs
+_last_failure, _last_depth = (0, ""), 0
 
 
 def _mark(message: str) -> None:
@@ -35,11 +38,23 @@ def measure() -> None:
         _mark("the allocator has failed since it was last asked, outside any layer")
 
 
+def _is_new(error: BaseException, message: str) -> bool:
+    """One error passes each wrapper around it, with a longer traceback each time.
+
+    To hold on to it would keep its frames' tensors, so only its address is remembered.
+    """
+    global _last_failure, _last_depth
+    failure, depth = (id(error), message), len(list(traceback.walk_tb(error.__traceback__)))
+    is_new = failure != _last_failure or depth <= _last_depth
+    _last_failure, _last_depth = failure, depth
+    return is_new
+
+
 def note_exception(error: BaseException) -> None:
     global _marked_failures
     is_on_gpu = type(error).__name__ == "OutOfMemoryError"
     message = error.args[0] if error.args and type(error.args[0]) is str else ""
     is_out_of_memory = is_on_gpu or "DefaultCPUAllocator: " in message
-    if is_out_of_memory and is_on(MEMORY) and not was_told_before(error):
+    if is_out_of_memory and is_on(MEMORY) and _is_new(error, message):
         _marked_failures += is_on_gpu
         _mark(message)

@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import CodeType
@@ -115,23 +114,3 @@ class Feature:
         if "_torchdynamo_wrapper_id" in vars(wrapper):  # by this, dynamo unwraps what it made
             vars(wrapper)["_torchdynamo_wrapper_id"] = id(wrapper)
         return wrapper
-
-
-_run_by_shortcut: list[CodeType | None] = []
-
-
-def add_shortcut(wrapper: Any) -> None:
-    """Most calls of modules will then go past their wrapper: see shortcut.c."""
-    _native.add_shortcut(wrapper, wrapper.__wrapped__, Feature.on_exception)
-    _run_by_shortcut.append(getattr(wrapper.__wrapped__, "__code__", None))
-
-
-def was_told_before(error: BaseException) -> bool:
-    """`on_exception` hears of it at each wrapped call that it leaves.
-
-    A wrapper has a frame. The shortcut has none, and is known by the frame of what it ran.
-    """
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return any(frame.f_globals is globals() for frame in frames[1:]) or any(
-        frame.f_code is code for frame in frames[2:] for code in _run_by_shortcut
-    )

@@ -1,6 +1,5 @@
 /* `with Guard(manager)` is `with manager`, but sure to leave it. Python 3.14 can raise a signal's
- * exception between __enter__ and the block, and 3.10 between the block and __exit__. Either then
- * drops the guard at once. */
+ * exception between __enter__ and the block. It then drops the guard at once. */
 #include "native.h"
 
 typedef struct {

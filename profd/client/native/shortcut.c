@@ -13,7 +13,8 @@ static void leave_failed(Place *place) {
     PyErr_NormalizeException(&type, &error, &traceback);
     if (traceback) PyException_SetTraceback(error, traceback);
     bool has_left = !place || leave_place(place, type) == 0;
-    if (has_left && PyErr_GivenExceptionMatches(type, PyExc_RuntimeError))
+    if (has_left && PyErr_GivenExceptionMatches(type, PyExc_RuntimeError) &&
+        !PyErr_GivenExceptionMatches(type, PyExc_RecursionError)) /* then no call has room */
         Py_XDECREF(PyObject_CallOneArg(on_error, error));
     if (PyErr_Occurred() && forgive_error() < 0) {
         Py_DECREF(type);
@@ -24,7 +25,7 @@ static void leave_failed(Place *place) {
     }
 }
 
-/* `place` may be NULL. */
+/* `place` is NULL while layers are off. */
 static PyObject *run_in(Place *place, PyObject *const *args, size_t count, PyObject *keywords) {
     if (place && enter_place(place) < 0) return NULL;
     PyObject *result = PyObject_Vectorcall(wrapped, args, count, keywords);
