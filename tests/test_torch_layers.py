@@ -536,13 +536,13 @@ def test_a_missing_private_api_loses_that_feature_alone(host, daemon):
 
 def test_a_node_that_outlives_many_passes_gathers_no_hooks(host, daemon):
     source = """
-        import gc, types
+        import gc
         class Shift(nn.Module):
             def forward(self, x): return x + 1
         shifted, model = Shift()(torch.ones(8, requires_grad=True)), Net()
         for _ in range(50): model(shifted).sum().backward()
         gc.collect()
-        print(sum(type(each) is types.MethodType and type(each.__func__).__name__ == "Progress" for each in gc.get_objects()))
+        print(sum(type(each).__name__ == "Progress" for each in gc.get_referents(*gc.get_objects())))
     """
     assert int(start(host, source).communicate()[0]) in (1, 2)
     assert len(Trace(*daemon.dump()).ranges("Shift.backward")) == 50
