@@ -5,7 +5,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import nvml  # noqa: E402
+from tests.support import nvml, pytorch  # noqa: E402
 from tests.support.host import Host  # noqa: E402
 from tests.support.systemd import Systemd  # noqa: E402
 from tests.support.traces import Trace  # noqa: E402
@@ -33,6 +33,20 @@ def record(host, daemon):
     def run(source, code=0, **options):
         host.python(source, **options).finish(code)
         return Trace(*daemon.dump())
+
+    return run
+
+
+@pytest.fixture
+def run_torch(host, daemon):
+    """Runs a program as `profctl run --torch` would, and returns its trace, which must be whole."""
+
+    def run(*sources, **options):
+        output = pytorch.start(host, *sources, **options).finish()
+        trace = Trace(*daemon.dump())
+        assert trace.lost() == {} and "with PyTorch" not in daemon.log
+        trace.output = output
+        return trace
 
     return run
 
