@@ -128,6 +128,47 @@ def test_ctrl_c_while_waiting_for_data_leaves_no_range_open(run_torch):
     assert not any(each.get("unfinished") for each in waits)
 
 
+@pytest.mark.parametrize("work", ["optimizer.step", "lambda: compiled(x)"])
+def test_a_ctrl_c_that_is_kept_as_by_a_prompt_hides_nothing_that_follows(run_torch, work):
+    trace = run_torch(f"""
+        import random, signal
+        x, optimizer = torch.ones(1), torch.optim.SGD(Block().parameters(), 0.1)
+        compiled = torch.compile(lambda x: x + 1, backend="eager"); compiled(x)
+        signal.signal(signal.SIGALRM, signal.default_int_handler); random.seed(1)
+        work, kept = {work}, []
+        for _ in range(3000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-4))
+                for _ in range(50): work()
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt as error: kept.append(error)
+        torch._C._dynamo.eval_frame.set_eval_frame(None); torch.set_grad_enabled(True)  # PyTorch's own
+        model = Net(); train(model, 2, torch.optim.Adam(model.parameters())); print(len(kept))
+    """)
+    assert int(trace.output) and len(trace.ranges("Net")) == len(trace.ranges("Adam.step")) == 2
+
+
+def test_any_kind_of_exception_arrives_as_it_was_raised(run_torch):
+    trace = run_torch("""
+        import dataclasses, traceback
+        @dataclasses.dataclass(frozen=True)
+        class Frozen(Exception): loss: float
+        def fail(*_): raise error
+        x = torch.ones(1, requires_grad=True); y = x + 1; y.register_hook(fail)
+        for work in y.backward, lambda: torch.optim.SGD([x]).step(fail):
+            for error in Frozen(1.0), StopIteration():
+                try: work()
+                except Exception as caught:
+                    assert caught is error and caught.__context__ is None, repr(caught)
+                    functions = [each.name for each in traceback.extract_tb(caught.__traceback__)]
+                    assert functions[-1] == "fail" and not {"within", "_stepping_of"} & {*functions}
+                    print("caught")
+    """)
+    assert trace.output.split() == ["caught"] * 4
+    for name in "backward", "SGD.step":
+        assert [each["args"]["error"] for each in trace.ranges(name)] == ["Frozen", "StopIteration"]
+
+
 def test_a_guard_that_is_dropped_leaves_what_it_entered_once():
     lock = threading.Lock()
     guard = _native.Guard(lock)
@@ -138,6 +179,16 @@ def test_a_guard_that_is_dropped_leaves_what_it_entered_once():
         assert lock.locked()
     _native.Guard(lock).__enter__()  # as when Ctrl-C falls before the block
     assert not lock.locked()
+
+    def holding():
+        with lock:
+            yield
+
+    guard = _native.Guard(generator := holding())
+    guard.__enter__()
+    assert lock.locked()
+    del guard
+    assert not lock.locked() and generator.gi_frame is None
 
 
 DIGEST = """

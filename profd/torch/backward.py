@@ -8,7 +8,7 @@ import ctypes
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from types import MethodType
 from typing import Any
 
@@ -67,9 +67,7 @@ class _Pass:
         if maker:
             self._handles.append(last.register_hook(self._progress))
 
-    @contextmanager
     def within(self, whole: Span, is_outermost: bool) -> Iterator[None]:
-        """Ctrl-C can cut any Python short. A generator that is dropped still leaves its `with`."""
         with _native.Guard(whole), _native.Guard(self._progress):
             try:
                 yield

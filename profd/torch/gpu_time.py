@@ -10,7 +10,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -203,7 +202,6 @@ def around(span: Span, name: str) -> Span:
     return _timed(span, name) if torch.cuda.is_initialized() else span
 
 
-@contextmanager
 def _timed(span: Span, name: str) -> Iterator[None]:
     with _native.Guard(span):
         interval = begin(name)
@@ -227,7 +225,6 @@ def _note_capture(change: int) -> None:
         _timer.captures = max(_timer.captures + change, 0)
 
 
-@contextmanager
 def _capture_begins(*_: Any, **__: Any) -> Iterator[None]:
     _note_capture(+1)
     try:
@@ -237,7 +234,6 @@ def _capture_begins(*_: Any, **__: Any) -> Iterator[None]:
         raise
 
 
-@contextmanager
 def _capture_ends(*_: Any, **__: Any) -> Iterator[None]:
     try:
         yield

@@ -165,7 +165,6 @@ def _describe_function(region: Span) -> Span | None:
     return _compiled(region) if is_on(LAYERS) and not calls.compiled_depth else None
 
 
-@contextlib.contextmanager
 def _compiled(region: Span) -> Iterator[None]:
     calls = _native.calls()
     with _native.Guard(region):

@@ -3,7 +3,7 @@
 import functools
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ import torch
 from profd.client import _hooks, _native, values
 
 T = TypeVar("T")
-Span = AbstractContextManager[Any, Any]
+Span = AbstractContextManager[Any, Any] | Iterator[None]  # what a Guard takes
 Describe = Callable[..., Span | None]
 
 _IS_PROFD_WRAPPER = True  # so that stacks end at the callers of this file

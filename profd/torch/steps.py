@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 from torch.optim import Optimizer
@@ -85,7 +85,6 @@ def note_backward() -> None:
     _steps.has_backward = True
 
 
-@contextmanager
 def _stepping_of(optimizer: Optimizer, feature: Feature) -> Iterator[None]:
     name, thread = f"{type(optimizer).__name__}.step", threading.get_ident()
     try:

@@ -30,7 +30,7 @@ static profd_stack add_frame(bool is_vital, profd_stack caller, PyCodeObject *co
                             text_or_mark(code->co_filename), line > 0 ? (uint32_t)line : 0);
 }
 
-/* contextlib stands between a generator of profd's and its caller. */
+/* An ExitStack stands between a range and the code that wants it. */
 static bool is_contextlib(PyObject *globals) {
     PyObject *name = PyDict_GetItem(globals, name_key);
     return name && PyUnicode_Check(name) && !PyUnicode_CompareWithASCIIString(name, "contextlib");

@@ -1,5 +1,8 @@
 /* `with Guard(manager)` is `with manager`, but sure to leave it. Python 3.14 can raise a signal's
- * exception between __enter__ and the block. It then drops the guard at once. */
+ * exception between __enter__ and the block. It then drops the guard at once.
+ *
+ * A generator that yields once will do as a manager. contextlib's adapter is Python, so Ctrl-C can
+ * leave the generator suspended, and it sets attributes of exceptions, which some forbid. */
 #include "native.h"
 
 typedef struct {
@@ -18,15 +21,34 @@ static PyObject *guard_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     return (PyObject *)self;
 }
 
+static PyObject *resume(PyObject *generator) {
+    Py_XDECREF(PyIter_Next(generator));
+    return none_unless(PyErr_Occurred());
+}
+
+/* The generator cannot swallow the error, and leaves no frame in its traceback. */
+static PyObject *unwind(PyObject *generator, PyObject *error, PyObject *traceback) {
+    Py_XDECREF(PyObject_CallMethod(generator, "throw", "(O)", error));
+    bool is_expected = PyErr_ExceptionMatches((PyObject *)Py_TYPE(error)) ||
+                       (PyErr_GivenExceptionMatches(error, PyExc_StopIteration) &&
+                        PyErr_ExceptionMatches(PyExc_RuntimeError)); /* as generators turn it */
+    if (is_expected) PyErr_Clear();
+    return none_unless(PyErr_Occurred() || PyException_SetTraceback(error, traceback) < 0);
+}
+
 static PyObject *guard_enter(Guard *self, PyObject *Py_UNUSED(none)) {
-    PyObject *result = PyObject_CallMethodNoArgs(self->manager, enter_name);
+    PyObject *result = PyGen_Check(self->manager)
+                           ? resume(self->manager)
+                           : PyObject_CallMethodNoArgs(self->manager, enter_name);
     self->is_entered = result;
     return result;
 }
 
 static PyObject *leave(Guard *self, PyObject *type, PyObject *error, PyObject *traceback) {
     self->is_entered = false;
-    return PyObject_CallMethodObjArgs(self->manager, exit_name, type, error, traceback, NULL);
+    if (!PyGen_Check(self->manager))
+        return PyObject_CallMethodObjArgs(self->manager, exit_name, type, error, traceback, NULL);
+    return error == Py_None ? resume(self->manager) : unwind(self->manager, error, traceback);
 }
 
 static PyObject *guard_exit(Guard *self, PyObject *args) {
@@ -39,7 +61,8 @@ static void guard_dealloc(Guard *self) {
     if (self->is_entered) {
         PyObject *type, *error, *traceback;
         PyErr_Fetch(&type, &error, &traceback);
-        Py_XDECREF(leave(self, or_none(type), Py_None, Py_None));
+        PyErr_NormalizeException(&type, &error, &traceback);
+        Py_XDECREF(leave(self, or_none(type), or_none(error), or_none(traceback)));
         PyErr_Restore(type, error, traceback);
     }
     Py_DECREF(self->manager);
