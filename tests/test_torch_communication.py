@@ -67,6 +67,22 @@ def test_a_late_rank_shows_in_the_others_all_reduce_and_recv(host, daemon):
     assert trace.arrows() == [("send", "recv")] * 2 and trace.lost() == {}
 
 
+def test_a_sparse_tensor_counts_what_it_holds_and_a_meta_tensor_is_no_call(host, daemon):
+    programs = ranks(
+        host,
+        """
+        if rank: dist.all_reduce(torch.ones(1, device="meta"))
+        dist.all_reduce(torch.sparse_coo_tensor([[1]], torch.ones(1, 64), (1000, 64)))
+        dist.barrier(); dist.destroy_process_group()
+    """,
+    )
+    assert [each.wait() for each in programs] == [0, 0]
+    trace = Trace(*daemon.dump())
+    for program in programs:
+        seen = [(e["args"]["sequence"], e["args"]["bytes"]) for e in calls(trace, program)]
+        assert seen == [(0, 8 + 64 * 4), (1, 0)]
+
+
 DDP = """
     model = nn.parallel.DistributedDataParallel(Net()); torch.manual_seed(rank)
     print(train(model, 3).item(), [p.grad.tolist() for p in model.parameters()])

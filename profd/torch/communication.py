@@ -72,15 +72,18 @@ _calls = _Calls()
 def _bytes_in(tensors: Any) -> int:
     if isinstance(tensors, list | tuple):
         return sum(map(_bytes_in, tensors))
+    if tensors.is_sparse:
+        return _bytes_in([tensors._indices(), tensors._values()])
     return int(tensors.numel() * tensors.element_size())
 
 
-def _is_queued(tensors: Any, group: Any) -> bool:
-    while isinstance(tensors, list | tuple) and tensors:
-        tensors = tensors[0]
+def _first(tensors: Any) -> Any:
+    return _first(tensors[0]) if isinstance(tensors, list | tuple) and tensors else tensors
+
+
+def _is_queued(tensor: Any, group: Any) -> bool:
     return (
-        getattr(tensors, "is_cuda", False)
-        and "gloo" not in group._get_backend(tensors.device).name()
+        getattr(tensor, "is_cuda", False) and "gloo" not in group._get_backend(tensor.device).name()
     )
 
 
@@ -99,6 +102,13 @@ def _name_of(group: Any) -> str:
 def _launch(name: str, given: dict[str, Any]) -> _Launch | None:
     """It counts even while the switch is off, so that ranks go on agreeing."""
     let_go()
+    tensors = [
+        value
+        for argument, value in given.items()
+        if argument.startswith(("input", "tensor", "output"))
+    ]
+    if getattr(_first(tensors), "is_meta", False):  # it reaches no other rank
+        return None
     group = dist.ProcessGroup.unbox(given["process_group"])
     args: dict[str, Any] = {"group": _name_of(group), "group_size": group.size()}
     key: tuple[Any, ...] = (args["group"],)
@@ -116,11 +126,6 @@ def _launch(name: str, given: dict[str, Any]) -> _Launch | None:
     if not is_on(COMMUNICATION):
         return None
 
-    tensors = [
-        value
-        for argument, value in given.items()
-        if argument.startswith(("input", "tensor", "output"))
-    ]
     inputs = next((given[argument] for argument in given if argument.startswith("input")), None)
     has_inputs = inputs is not None and not (isinstance(inputs, list) and not inputs)
     args["bytes"] = 0 if name == "barrier" else _bytes_in(inputs if has_inputs else tensors[0])
@@ -129,7 +134,7 @@ def _launch(name: str, given: dict[str, Any]) -> _Launch | None:
         flow["flow_out" if name == "send" else "flow_in"] = " ".join(
             map(str, (*key, args["sequence"]))
         )
-    is_queued = _is_queued(tensors[0], group)
+    is_queued = _is_queued(_first(tensors), group)
     interval = gpu_time.begin(name, args) if is_queued else None
     handle = _native.start_range(name, category="communication", args=args, **flow)
     return _Launch(
