@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.pytorch import NET, inside, operators, script, start
+from tests.support.pytorch import BLOCK, NET, inside, operators, script, start
 from tests.support.traces import Trace
 
 
@@ -77,6 +77,56 @@ def test_names_of_models_that_are_odd(run_torch):
     ]
     assert [each["args"]["parameters"] for each in trace.ranges("Odd.extra")] == [None, 18]
     assert not trace.ranges("step")
+
+
+def test_a_model_whose_methods_are_its_own_is_named_and_counted(run_torch):
+    trace = run_torch("""
+        class Own(Block):
+            __hash__ = None
+            def parameters(self): return [{"params": self.fc1.parameters()}]
+            def named_modules(self, *_, **__): os._exit(9)
+        model = Own(); model.fc2.weight = model.fc1.weight; model(torch.ones(8))
+    """)
+    assert operators(trace) == [f"Own{part}" for part in BLOCK]
+    assert trace.one("Own")["args"]["parameters"] == 64 + 8 + 8
+
+
+@pytest.mark.parametrize("container", ["ModuleList", "Sequential"])
+def test_names_and_counts_follow_edits_between_passes(run_torch, container):
+    trace = run_torch(f"""
+        import json
+        class Model(nn.Module):
+            def forward(self, x):
+                for layer in self.body.layers: x = layer(x)
+                return nn.Identity()(self.head(x))  # a part that is searched for in vain
+        model = Model(); model.body, model.head = nn.Module(), nn.Linear(2, 2)
+        layers = model.body.layers = nn.{container}(); layers.extend([nn.Linear(2, 2), nn.Tanh()])
+        for edit in ("", "model.head = nn.Linear(2, 9)", "layers.insert(0, nn.PReLU())", "del layers[1]",
+                     "layers.append(nn.ReLU())", "layers[0] = nn.Linear(2, 2)", "layers.pop(0)"):
+            exec(edit); x = torch.ones(2)
+            parts = dict(model.named_modules(prefix="Model"))
+            called = [f"Model.body.layers.{{n}}" for n in range(len(layers))]
+            layers[-1](x)
+            for _ in range(5): model(x)
+            for name in called[-1], *["Model", *called, "Model.head"] * 5:
+                size = sum(each.numel() for each in parts[name].parameters())
+                print(json.dumps([name, type(parts[name]).__name__, size]))
+    """)
+    seen = [
+        [each["name"], each["args"]["op"], each["args"]["parameters"]]
+        for each in trace.ranges()
+        if each["cat"] == "operator" and each["name"] != "Model.Identity"
+    ]
+    assert seen == [json.loads(line) for line in trace.output.splitlines()]
+
+
+def test_a_compiled_call_has_its_models_name(run_torch):
+    trace = run_torch("""
+        call = torch.compile(Net().__call__, backend="eager", fullgraph=True)
+        for _ in range(2): call(torch.ones(8)).sum().backward()
+    """)
+    assert operators(trace) == ["Net", "Net.backward"] * 2
+    assert trace.ranges("Net")[0]["args"]["compiled"]
 
 
 def test_a_pass_that_departs_from_those_before_has_its_own_names(run_torch):

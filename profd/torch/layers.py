@@ -60,8 +60,14 @@ def _parameter_count(module: Module) -> int | None:
     """None for a lazy module that has yet to run, and while torch.jit.trace would notice."""
     unobserved = torch._C.DisableTorchFunction()
     with contextlib.suppress(ValueError, RuntimeError, TypeError), _native.Guard(unobserved):
-        if not torch._C._get_tracing_state() and not any(map(is_lazy, module.parameters())):
-            return sum(int(parameter.numel()) for parameter in module.parameters())
+        parameters = {
+            id(each): each
+            for _, part in names.parts_of(module)
+            for each in part._parameters.values()
+            if each is not None
+        }.values()
+        if not torch._C._get_tracing_state() and not any(map(is_lazy, parameters)):
+            return sum(int(parameter.numel()) for parameter in parameters)
     return None
 
 
@@ -132,6 +138,9 @@ def install(feature: Feature) -> None:
     _native.add_shortcut(Module._call_impl, original, Feature.on_exception)
     note_part = feature.wrap(lambda *_: None, names.note_part)
     torch.nn.modules.module.register_module_module_registration_hook(note_part)
+    for container in torch.nn.ModuleList, torch.nn.Sequential:  # these renumber with no hook
+        feature.patch(container, "insert", names.note_edit)
+        feature.patch(container, "__delitem__", names.note_edit)
 
 
 def install_for_compile(feature: Feature) -> None:
@@ -141,13 +150,13 @@ def install_for_compile(feature: Feature) -> None:
     def compile(*args: Any, **kwargs: Any) -> Any:
         given: Any = args[0] if args else kwargs.get("model")
         module = given.__self__ if isinstance(given, MethodType) else None
-        is_call = isinstance(module, Module) and given.__func__ is Module._call_impl
-        if is_call and args and hasattr(given, "__wrapped__"):
+        method = given.__func__ if isinstance(module, Module) else None
+        if method is Module._call_impl and args and hasattr(given, "__wrapped__"):
             args = MethodType(given.__wrapped__, module), *args[1:]
         compiled = original(*args, **kwargs)
         if given is None or compiled is given or not isinstance(compiled, FunctionType):
             return compiled
-        if is_call:
+        if method in (Module.__call__, Module._call_impl):
             return feature.wrap(compiled, lambda *_, **__: _describe(module, True))
         name = str(getattr(given, "__qualname__", type(given).__name__)).rpartition("<locals>.")[2]
         region = _native.range(name, category="compiled", args={"compiled": True})

@@ -1,14 +1,16 @@
 """What a module is called: as its model names it, and the same on every pass."""
 
-import contextlib
 import functools
 import itertools
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn import Module
+
+from profd.client import _native
 
 LEAST_ROOM = 8
 _MOST_NUMBER = 9999
@@ -30,6 +32,8 @@ class Known:
         self.room = LEAST_ROOM  # for both, before those that will not recur are dropped
         self._paths: dict[Known, str] | None = None
         self._futile_searches = 0
+        self._is_listed = False  # it has paths, or is in some
+        self._is_edited = False  # since it gave its parts their homes
         self.owner: Known | None = None  # the module that it was first made a part of
         self._home: tuple[Known, str] | None = None
 
@@ -38,11 +42,21 @@ class Known:
 
     def _find_paths(self) -> dict["Known", str]:
         module = self.module()
-        self._paths = {}
-        with contextlib.suppress(TypeError):  # PyTorch cannot list modules that have no hash
-            parts = _unwrapped(module).named_modules() if module is not None else ()
-            self._paths = {known(each): path for path, each in parts if path}
-        return self._paths
+        parts = parts_of(_unwrapped(module)) if module is not None else ()
+        self._paths = paths = {known(each): path for path, each in parts if path}
+        for each in self, *paths:
+            each._is_listed = True
+        return paths
+
+    def forget_parts(self) -> None:
+        """They are about to change, and so may the names and sizes in all that hold this."""
+        if not self._is_listed:
+            return
+        self._is_listed = False
+        for each in _known.copy().values():
+            if each is self or self in (each._paths or ()):
+                each.places, each.routes, each._paths = {}, {}, None
+                each._futile_searches, each._is_edited = 0, True
 
     def search_again_for(self, part: "Known") -> str | None:
         """It may have been added since. Or its like is made anew on each pass, and never added."""
@@ -54,6 +68,8 @@ class Known:
 
     def own_name(self) -> str:
         """For when no other module has called it."""
+        if self._home and self._home[0]._is_edited and self._home[0].module() is not None:
+            self._home[0]._become_model()
         for candidate in self._outermost_owner(), self:
             if not self._home or self._home[0].module() is None:
                 candidate._become_model()
@@ -73,7 +89,7 @@ class Known:
             n for n in itertools.count() if alike.get(n, self) is self or alike[n].module() is None
         )
         name, alike[number] = numbered(self.type, number), self
-        self._home = self, name
+        self._home, self._is_edited = (self, name), False
         if not self.is_parallel:
             for part, path in self._find_paths().items():
                 part._home = self, f"{name}.{path}"
@@ -87,6 +103,19 @@ def _unwrapped(module: Module) -> Module:
     return module._orig_mod if type(module).__name__ == "OptimizedModule" else module
 
 
+def parts_of(model: Module) -> Iterator[tuple[str, Module]]:
+    """As named_modules(), which a model may override, and which needs each to have a hash."""
+    seen: set[int] = set()
+    waiting: list[tuple[str, Module | None]] = [("", model)]
+    while waiting:
+        path, module = waiting.pop()
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            yield path, module
+            prefix = f"{path}." if path else ""
+            waiting += reversed([(prefix + name, part) for name, part in module._modules.items()])
+
+
 def known(module: Module) -> Known:
     found = _known.get(id(module))
     if found is None:
@@ -94,7 +123,14 @@ def known(module: Module) -> Known:
     return found
 
 
+def note_edit(owner: Module, /, *_: Any, **__: Any) -> None:
+    """Not one in a pass: a forward that sets a part would have all named anew each time."""
+    if (found := _known.get(id(owner))) and not _native.calls().innermost:
+        found.forget_parts()
+
+
 def note_part(owner: Module, name: str, part: Module | None) -> None:
+    note_edit(owner)
     is_wrapper = isinstance(owner, _PARALLEL) or type(owner).__name__ == "OptimizedModule"
     if part is not None and not is_wrapper:
         each = known(part)
