@@ -44,6 +44,26 @@ def test_data_workers_garbage_and_two_optimizers(host):
     assert trace.one("cuda.synchronize")["cat"] == "synchronize"
 
 
+@pytest.mark.parametrize(
+    ("turns", "expected"),
+    [
+        ([*range(40)] * 4, [1] * 40 + [40] * 3),
+        (([0] * 5 + [1]) * 3, [1] * 6 + [6] * 2),
+        ([0] * 5 + [1] * 5 + [0] * 10, [1] * 10 + [2] + [1] * 8),
+        ([0, 1] * 3 + [0] * 20, [1, 1, 2, 2, 17, 1, 1, 1]),
+    ],
+    ids=["one for each parameter", "a critic", "phases", "the leader retires"],
+)
+def test_steps_of_optimizers_that_take_turns(run_torch, turns, expected):
+    trace = run_torch(f"""
+        optimizers = [torch.optim.SGD([torch.ones(1)]) for _ in range(40)]
+        optimizers[0].zero_grad()
+        for turn in {turns}: optimizers[turn].step()
+    """)
+    names = [[each["name"] for each in inside(trace, step)] for step in trace.ranges("step")]
+    assert [each.count("SGD.step") for each in names] == expected
+
+
 def test_a_program_that_marks_its_own_steps_gets_no_others(host, daemon):
     start(
         host,

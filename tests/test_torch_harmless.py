@@ -191,6 +191,20 @@ def test_a_guard_that_is_dropped_leaves_what_it_entered_once():
     assert not lock.locked() and generator.gi_frame is None
 
 
+def test_an_optimizer_that_is_pickled_by_value_takes_no_profd_along(run_torch):
+    trace = run_torch("""
+        import cloudpickle, inspect
+        class Own(torch.optim.Optimizer):
+            def __init__(self): super().__init__([torch.ones(1)], {})
+            def step(self, word): print(word)
+        optimizer = Own(); optimizer.step("own"); print(inspect.signature(optimizer.step))
+        stored = cloudpickle.dumps(optimizer)
+        assert b"profd." not in stored
+        pickle.loads(stored).step("copy")
+    """)
+    assert trace.output.split() == ["own", "(word)", "copy"] and trace.ranges("Own.step")
+
+
 DIGEST = """
     import hashlib
     from torch.utils.checkpoint import checkpoint

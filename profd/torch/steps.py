@@ -2,11 +2,13 @@
 
 import atexit
 import functools
+import operator
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -18,7 +20,7 @@ from profd.torch.patching import API, Feature, Span, is_on
 
 _IS_PROFD_WRAPPER = True  # so that call sites are those of its callers
 
-_MOST_STEPS_WITHOUT_LEADER = 16
+_MOST_TURNS = 16  # of one optimizer in one step
 _ZERO_GRAD = _native.range("zero_grad", category="optimizer")
 
 
@@ -29,7 +31,8 @@ class _Steps:
         self._count = 0  # of our own calls of step()
         self._interval: gpu_time.Interval | None = None
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._leader, self._without_leader = 0, 0
+        self._turns: Counter[int] = Counter()  # in this step, by the optimizer's id
+        self._leader, self._steps_alone = 0, 0
 
     @property
     def are_ours(self) -> bool:
@@ -50,13 +53,16 @@ class _Steps:
             self.is_open = False
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
-        """Of several that take turns, the last to be seen ends the step."""
-        self._without_leader += 1
-        if optimizer not in self._optimizers or self._without_leader > _MOST_STEPS_WITHOUT_LEADER:
+        """Of several that take turns, the last to be seen leads: it ends the step."""
+        key = id(optimizer)
+        self._turns[key] += 1
+        has_replaced_leader = self._turns[key] > (1 if self._steps_alone > 1 else _MOST_TURNS)
+        if has_replaced_leader or optimizer not in self._optimizers:
             self._optimizers.add(optimizer)
-            self._leader = id(optimizer)
-        if id(optimizer) == self._leader:
-            self._without_leader = 0
+            self._leader, self._steps_alone = key, 0
+        if key == self._leader:
+            self._steps_alone = self._steps_alone + 1 if len(self._turns) == 1 else 0
+            self._turns.clear()
             self.begin()
 
     def end_with_program(self) -> None:
@@ -98,6 +104,15 @@ def _stepping_of(optimizer: Optimizer, feature: Feature) -> Iterator[None]:
     feature.attempt(chores.do_if_due, True)
 
 
+class _WrappedStep(functools.partial[Any]):
+    """cloudpickle copies a script's own classes whole, perhaps for a host that lacks profd."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ([self.__wrapped__], 0)
+
+
 def _subclasses(kind: Any) -> list[type]:
     return [kind, *(each for child in kind.__subclasses__() for each in _subclasses(child))]
 
@@ -114,6 +129,9 @@ def install(feature: Feature) -> None:
     def describe_init(*_: Any, **__: Any) -> None:
         _steps.are_expected = _steps.are_ours
 
+    def wrap(step: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.update_wrapper(_WrappedStep(feature.wrap(step, describe_step)), step)
+
     # PyTorch wraps a class's step() when its first optimizer is made. A scheduler keeps that
     # wrapper, so for a class that has one already, profd goes inside it.
     add_hooks = Optimizer.profile_hook_step
@@ -122,12 +140,12 @@ def install(feature: Feature) -> None:
             step = getattr(step, "__wrapped__", None)
         if step is not None and getattr(step, "hooked", False) and step.__closure__:
             cell = step.__closure__[step.__code__.co_freevars.index("func")]
-            cell.cell_contents = feature.wrap(cell.cell_contents, describe_step)
+            cell.cell_contents = wrap(cell.cell_contents)
             _steps.are_expected = True
 
     @functools.wraps(add_hooks)
     def profile_hook_step(step: Any) -> Any:
-        return add_hooks(feature.wrap(step, describe_step))
+        return add_hooks(wrap(step))
 
     Optimizer.profile_hook_step = staticmethod(profile_hook_step)
     feature.patch(Optimizer, "zero_grad", describe_zero_grad)
