@@ -70,6 +70,16 @@ def test_callers_that_last_one_pass_leave_nothing(run_torch, forward):
     assert int(trace.output) < 300 and len(trace.ranges("Model")) == 1000
 
 
+def test_a_model_that_is_edited_in_each_step_is_not_named_anew_in_each(run_torch):
+    trace = run_torch("""
+        import gc
+        model = nn.Sequential(*(nn.Tanh() for _ in range(20)))
+        for _ in range(500): model[0] = nn.Tanh(); model(torch.ones(1, requires_grad=True))
+        gc.collect(); print(sum(type(each).__name__ == "Place" for each in gc.get_objects()))
+    """)
+    assert int(trace.output) < 4 * 500 and len(trace.ranges("Sequential.19")) == 500
+
+
 def test_a_finalizer_may_call_modules_at_any_point(run_torch):
     trace = run_torch("""
         import gc, threading
@@ -201,8 +211,9 @@ def test_an_optimizer_that_is_pickled_by_value_takes_no_profd_along(run_torch):
         stored = cloudpickle.dumps(optimizer)
         assert b"profd." not in stored
         pickle.loads(stored).step("copy")
+        assert inspect.isfunction(Own.step.__wrapped__) and Own.step.__wrapped__.__closure__ is None
     """)
-    assert trace.output.split() == ["own", "(word)", "copy"] and trace.ranges("Own.step")
+    assert trace.output.split() == ["own", "(word)", "copy"] and len(trace.ranges("Own.step")) == 2
 
 
 DIGEST = """
@@ -256,6 +267,10 @@ COMPILED = """
     for n in range(12):
         scope = {"nn": nn}; exec(f"class M(nn.Module):\\n def forward(self, x): return x + {n}", scope)
         torch.compile(scope["M"](), **options)(torch.ones(1))
+    def edits_a_list(x, parts=nn.Sequential(nn.Tanh(), nn.ReLU())):
+        chosen = parts[:]; del chosen[0]; chosen.insert(0, parts[1])
+        return chosen(x)
+    torch.compile(edits_a_list, **options)(torch.ones(1))
     optimizer = torch.optim.SGD(inner.parameters(), 0.1); inner(torch.ones(8)).sum().backward()
     step = torch.compile(optimizer.step, backend=backend); step(); step()
     print(json.dumps([len(graphs), sum(counters["graph_break"].values()), counters["stats"]]))

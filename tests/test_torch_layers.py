@@ -120,6 +120,19 @@ def test_names_and_counts_follow_edits_between_passes(run_torch, container):
     assert seen == [json.loads(line) for line in trace.output.splitlines()]
 
 
+def test_an_edit_keeps_the_models_name_and_reaches_its_wrapper(run_torch):
+    trace = run_torch("""
+        x, (first, model) = torch.ones(2), (nn.Sequential(nn.Tanh(), nn.ReLU()) for _ in range(2))
+        first(x); model(x); del first
+        compiled = torch.compile(model, backend="eager"); compiled(x)
+        removed = model.pop(0); model.append(nn.Linear(2, 2)); compiled(x); removed(x)
+        model._modules[7] = nn.Tanh(); model(x)
+    """)
+    name = "Sequential#1"
+    assert operators(trace)[6:] == [name, name, "Tanh", name, *(f"{name}.{n}" for n in (0, 1, 7))]
+    assert [each["args"]["parameters"] for each in trace.ranges(name)] == [0, 0, 6, 6]
+
+
 def test_a_compiled_call_has_its_models_name(run_torch):
     trace = run_torch("""
         call = torch.compile(Net().__call__, backend="eager", fullgraph=True)

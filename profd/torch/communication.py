@@ -78,7 +78,10 @@ def _bytes_in(tensors: Any) -> int:
 
 
 def _first(tensors: Any) -> Any:
-    return _first(tensors[0]) if isinstance(tensors, list | tuple) and tensors else tensors
+    """Among nested lists, some of which may be empty."""
+    if not isinstance(tensors, list | tuple):
+        return tensors
+    return next((each for each in map(_first, tensors) if each is not None), None)
 
 
 def _is_queued(tensor: Any, group: Any) -> bool:

@@ -126,7 +126,9 @@ def _describe_outermost(module: Module, wrapper: Place | None, is_compiled: bool
     steps.note_work()
     if not is_on(LAYERS):
         return None
-    name = names.named_as(module).own_name()
+    model = names.named_as(module)
+    names.follow_edits(model)
+    name = model.own_name()
     place = _place_of(module, name, wrapper, is_compiled)
     return gpu_time.around(place, name) if module._modules and not wrapper else place
 
@@ -138,9 +140,6 @@ def install(feature: Feature) -> None:
     _native.add_shortcut(Module._call_impl, original, Feature.on_exception)
     note_part = feature.wrap(lambda *_: None, names.note_part)
     torch.nn.modules.module.register_module_module_registration_hook(note_part)
-    for container in torch.nn.ModuleList, torch.nn.Sequential:  # these renumber with no hook
-        feature.patch(container, "insert", names.note_edit)
-        feature.patch(container, "__delitem__", names.note_edit)
 
 
 def install_for_compile(feature: Feature) -> None:

@@ -15,6 +15,8 @@ from profd.client import _native
 LEAST_ROOM = 8
 _MOST_NUMBER = 9999
 _MOST_FUTILE_SEARCHES = 3
+_MOST_EDITS = 32  # of one model, since after each all its parts are named anew
+_LISTS = (torch.nn.ModuleList, torch.nn.Sequential)
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
@@ -31,9 +33,9 @@ class Known:
         self.routes: dict[Any, Any] = {}
         self.room = LEAST_ROOM  # for both, before those that will not recur are dropped
         self._paths: dict[Known, str] | None = None
-        self._futile_searches = 0
-        self._is_listed = False  # it has paths, or is in some
-        self._is_edited = False  # since it gave its parts their homes
+        self._futile_searches = self._edits = 0
+        self.is_listed = False  # it has paths, or is in some
+        self._lists: list[tuple[Known, int]] = []  # in its model, with their lengths
         self.owner: Known | None = None  # the module that it was first made a part of
         self._home: tuple[Known, str] | None = None
 
@@ -45,18 +47,8 @@ class Known:
         parts = parts_of(_unwrapped(module)) if module is not None else ()
         self._paths = paths = {known(each): path for path, each in parts if path}
         for each in self, *paths:
-            each._is_listed = True
+            each.is_listed = True
         return paths
-
-    def forget_parts(self) -> None:
-        """They are about to change, and so may the names and sizes in all that hold this."""
-        if not self._is_listed:
-            return
-        self._is_listed = False
-        for each in _known.copy().values():
-            if each is self or self in (each._paths or ()):
-                each.places, each.routes, each._paths = {}, {}, None
-                each._futile_searches, each._is_edited = 0, True
 
     def search_again_for(self, part: "Known") -> str | None:
         """It may have been added since. Or its like is made anew on each pass, and never added."""
@@ -68,8 +60,6 @@ class Known:
 
     def own_name(self) -> str:
         """For when no other module has called it."""
-        if self._home and self._home[0]._is_edited and self._home[0].module() is not None:
-            self._home[0]._become_model()
         for candidate in self._outermost_owner(), self:
             if not self._home or self._home[0].module() is None:
                 candidate._become_model()
@@ -83,19 +73,53 @@ class Known:
             owners.append(owner)
         return owners[-1]
 
+    @property
+    def _is_model(self) -> bool:
+        return self._home is not None and self._home[0] is self
+
     def _become_model(self) -> None:
-        alike = _models[self.type]
-        number = next(
-            n for n in itertools.count() if alike.get(n, self) is self or alike[n].module() is None
-        )
-        name, alike[number] = numbered(self.type, number), self
-        self._home, self._is_edited = (self, name), False
-        if not self.is_parallel:
-            for part, path in self._find_paths().items():
-                part._home = self, f"{name}.{path}"
+        if not self._is_model:
+            alike = _models[self.type]
+            number = next(
+                n
+                for n in itertools.count()
+                if alike.get(n, self) is self or alike[n].module() is None
+            )
+            self._home, alike[number] = (self, numbered(self.type, number)), self
+        assert self._home
+        paths = {} if self.is_parallel else self._find_paths()
+        for part, path in paths.items():
+            part._home = self, f"{self._home[1]}.{path}"
+        self._lists = [(e, e._length()) for e in (self, *paths) if isinstance(e.module(), _LISTS)]
+
+    def _length(self) -> int:
+        return len(getattr(self.module(), "_modules", ()))
+
+    def resized_lists(self) -> list["Known"]:
+        """In its model. No hook tells of `insert` or `del`, and a wrapper would upset dynamo."""
+        lists = self._home[0]._lists if self._home else ()
+        return [each for each, length in lists if each._length() != length]
+
+    def holds_any(self, parts: set["Known"]) -> bool:
+        return self in parts or not parts.isdisjoint(self._paths or ())
+
+    def forget_parts(self) -> bool:
+        """Their names and sizes. It declines if this is done all the time."""
+        self._lists = []
+        if self._edits == _MOST_EDITS:
+            return False
+        for part in self._paths or ():
+            if part._home and part._home[0] is self:
+                part._home = None
+        self.places, self.routes, self._paths = {}, {}, None
+        self._futile_searches, self._edits = 0, self._edits + 1
+        if self._is_model:
+            self._become_model()
+        return True
 
 
 _known: dict[int, Known] = {}
+_edited: set[Known] = set()  # since a model was last called
 _models: defaultdict[str, dict[int, Known]] = defaultdict(dict)  # by type and number
 
 
@@ -113,7 +137,7 @@ def parts_of(model: Module) -> Iterator[tuple[str, Module]]:
             seen.add(id(module))
             yield path, module
             prefix = f"{path}." if path else ""
-            waiting += reversed([(prefix + name, part) for name, part in module._modules.items()])
+            waiting += reversed([(f"{prefix}{key}", part) for key, part in module._modules.items()])
 
 
 def known(module: Module) -> Known:
@@ -123,14 +147,23 @@ def known(module: Module) -> Known:
     return found
 
 
-def note_edit(owner: Module, /, *_: Any, **__: Any) -> None:
-    """Not one in a pass: a forward that sets a part would have all named anew each time."""
-    if (found := _known.get(id(owner))) and not _native.calls().innermost:
-        found.forget_parts()
+def follow_edits(called: Known) -> None:
+    """Before a pass."""
+    global _edited
+    edited, _edited = _edited.union(called.resized_lists()), set()
+    if not edited:
+        return
+    everything = _known.copy().values()
+    if sum(each.forget_parts() for each in everything if each.holds_any(edited)):
+        for each in everything:
+            if each.is_parallel or each.is_compiled:  # these have a size, but list no parts
+                each.places = {}
 
 
 def note_part(owner: Module, name: str, part: Module | None) -> None:
-    note_edit(owner)
+    found = _known.get(id(owner))
+    if found and found.is_listed and not _native.calls().innermost:  # some set one in each pass
+        _edited.add(found)
     is_wrapper = isinstance(owner, _PARALLEL) or type(owner).__name__ == "OptimizedModule"
     if part is not None and not is_wrapper:
         each = known(part)

@@ -2,13 +2,14 @@
 
 import atexit
 import functools
+import inspect
 import operator
 import os
 import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.optim import Optimizer
 
 from profd.client import _native
 from profd.torch import chores, gpu_time
-from profd.torch.patching import API, Feature, Span, is_on
+from profd.torch.patching import API, Feature, Span, hide_from_compiler, is_on
 
 _IS_PROFD_WRAPPER = True  # so that call sites are those of its callers
 
@@ -107,48 +108,55 @@ def _stepping_of(optimizer: Optimizer, feature: Feature) -> Iterator[None]:
 class _WrappedStep(functools.partial[Any]):
     """cloudpickle copies a script's own classes whole, perhaps for a host that lacks profd."""
 
-    __wrapped__: Callable[..., Any]
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ([self.__wrapped__], 0)
+        return operator.getitem, ([vars(self.func)["__wrapped__"]], 0)
+
+
+def _is_pytorchs_wrapper(step: Any) -> bool:
+    """By its bytecode: a pickled copy has another file."""
+    specimen = Optimizer.profile_hook_step(lambda: None)
+    return inspect.isfunction(step) and step.__code__.co_code == specimen.__code__.co_code
+
+
+def _wrap_step(kind: type, feature: Feature) -> bool:
+    """PyTorch has a wrapper of its own, which schedulers keep, so profd goes inside that."""
+
+    def describe(optimizer: Optimizer, /, *_: Any, **__: Any) -> Span | None:
+        return None if threading.get_ident() in _stepping else _stepping_of(optimizer, feature)
+
+    step: Any = getattr(kind, "step", None)
+    while step and not _is_pytorchs_wrapper(step):
+        step = getattr(step, "__wrapped__", None)
+    if not step:
+        return False
+    cell = step.__closure__[step.__code__.co_freevars.index("func")]
+    if not isinstance(cell.cell_contents, _WrappedStep):
+        cell.cell_contents = _WrappedStep(feature.wrap(cell.cell_contents, describe))
+    return True
 
 
 def _subclasses(kind: Any) -> list[type]:
     return [kind, *(each for child in kind.__subclasses__() for each in _subclasses(child))]
 
 
+def _describe_zero_grad(*_: Any, **__: Any) -> Span | None:
+    _steps.are_expected = _steps.are_ours
+    note_work()
+    return _ZERO_GRAD if is_on(API) else None
+
+
 def install(feature: Feature) -> None:
-    def describe_step(optimizer: Optimizer, /, *_: Any, **__: Any) -> Span | None:
-        return None if threading.get_ident() in _stepping else _stepping_of(optimizer, feature)
+    add_own_wrapper: Any = Optimizer._patch_step_function
 
-    def describe_zero_grad(*_: Any, **__: Any) -> Span | None:
-        _steps.are_expected = _steps.are_ours
-        note_work()
-        return _ZERO_GRAD if is_on(API) else None
-
-    def describe_init(*_: Any, **__: Any) -> None:
+    def on_made_or_loaded(self: Optimizer) -> None:
+        add_own_wrapper(self)
+        feature.attempt(_wrap_step, type(self), feature)
         _steps.are_expected = _steps.are_ours
 
-    def wrap(step: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.update_wrapper(_WrappedStep(feature.wrap(step, describe_step)), step)
-
-    # PyTorch wraps a class's step() when its first optimizer is made. A scheduler keeps that
-    # wrapper, so for a class that has one already, profd goes inside it.
-    add_hooks = Optimizer.profile_hook_step
-    for step in {vars(kind).get("step") for kind in _subclasses(Optimizer)}:
-        while step is not None and step.__code__.co_filename != add_hooks.__code__.co_filename:
-            step = getattr(step, "__wrapped__", None)
-        if step is not None and getattr(step, "hooked", False) and step.__closure__:
-            cell = step.__closure__[step.__code__.co_freevars.index("func")]
-            cell.cell_contents = wrap(cell.cell_contents)
-            _steps.are_expected = True
-
-    @functools.wraps(add_hooks)
-    def profile_hook_step(step: Any) -> Any:
-        return add_hooks(wrap(step))
-
-    Optimizer.profile_hook_step = staticmethod(profile_hook_step)
-    feature.patch(Optimizer, "zero_grad", describe_zero_grad)
-    feature.patch(Optimizer, "__init__", describe_init)
+    hide_from_compiler(on_made_or_loaded.__code__, with_callees=True)
+    for kind in _subclasses(Optimizer):
+        _steps.are_expected |= _wrap_step(kind, feature)
+    Optimizer._patch_step_function = on_made_or_loaded
+    feature.patch(Optimizer, "zero_grad", _describe_zero_grad)
     os.register_at_fork(after_in_child=_begin_anew)
     atexit.register(lambda: _steps.end_with_program())
