@@ -106,9 +106,9 @@ def test_names_and_counts_follow_edits_between_passes(run_torch, container):
             exec(edit); x = torch.ones(2)
             parts = dict(model.named_modules(prefix="Model"))
             called = [f"Model.body.layers.{{n}}" for n in range(len(layers))]
-            layers[-1](x)
             for _ in range(5): model(x)
-            for name in called[-1], *["Model", *called, "Model.head"] * 5:
+            layers[-1](x)
+            for name in *["Model", *called, "Model.head"] * 5, called[-1]:
                 size = sum(each.numel() for each in parts[name].parameters())
                 print(json.dumps([name, type(parts[name]).__name__, size]))
     """)

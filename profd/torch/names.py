@@ -35,7 +35,7 @@ class Known:
         self._paths: dict[Known, str] | None = None
         self._futile_searches = self._edits = 0
         self.is_listed = False  # it has paths, or is in some
-        self._lists: list[tuple[Known, int]] = []  # in its model, with their lengths
+        self._lists: list[tuple[Known, int]] = []  # among its parts, with their lengths
         self.owner: Known | None = None  # the module that it was first made a part of
         self._home: tuple[Known, str] | None = None
 
@@ -48,6 +48,7 @@ class Known:
         self._paths = paths = {known(each): path for path, each in parts if path}
         for each in self, *paths:
             each.is_listed = True
+        self._lists = [(e, e._length()) for e in (self, *paths) if isinstance(e.module(), _LISTS)]
         return paths
 
     def search_again_for(self, part: "Known") -> str | None:
@@ -90,15 +91,13 @@ class Known:
         paths = {} if self.is_parallel else self._find_paths()
         for part, path in paths.items():
             part._home = self, f"{self._home[1]}.{path}"
-        self._lists = [(e, e._length()) for e in (self, *paths) if isinstance(e.module(), _LISTS)]
 
     def _length(self) -> int:
         return len(getattr(self.module(), "_modules", ()))
 
     def resized_lists(self) -> list["Known"]:
-        """In its model. No hook tells of `insert` or `del`, and a wrapper would upset dynamo."""
-        lists = self._home[0]._lists if self._home else ()
-        return [each for each, length in lists if each._length() != length]
+        """No hook tells of `insert` or `del`, and dynamo cannot trace a wrapper of them."""
+        return [each for each, length in self._lists if each._length() != length]
 
     def holds_any(self, parts: set["Known"]) -> bool:
         return self in parts or not parts.isdisjoint(self._paths or ())
