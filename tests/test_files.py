@@ -79,6 +79,7 @@ def test_files_rotate_by_period_and_quiet_periods_write_none(host):
     until(lambda: len(host.files()) >= 3)
     program.finish()
     until(lambda: Trace(*host.files()).ranges("long"))
+    daemon.dump()  # the program's last counters may come after its range
     files = host.files()
     time.sleep(1.2)  # many periods, and a measurement of the host: nothing may come of them
     assert [path for path in host.output_dir.rglob("profile*") if path not in files] == []
