@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 import shutil
 from collections import Counter
 
@@ -175,13 +176,14 @@ def test_code_that_is_compiled_and_freed_keeps_its_own_name(host, sampler):
     samples = Collector(daemon).wait_for(
         300, lambda s: len(s.python) == 3 and "<made" in s.python[2].file
     )
-    wrong = [
-        sample
-        for sample in samples
-        for _, module, function in [sample.python]
-        for n in [int(module.file[6:-1])]
-        if (function.function, function.file, module.line) != (f"f{n}", module.file, 3 + n % 7)
-    ]
+
+    def is_right(_, module, function):
+        if not (made := re.fullmatch(r"<made (\d+)>", module.file)):
+            return False
+        n = int(made[1])
+        return (function.function, function.file, module.line) == (f"f{n}", module.file, 3 + n % 7)
+
+    wrong = [sample for sample in samples if not is_right(*sample.python)]
     # From outside, a frame can be torn in the same way in every read.
     assert len(wrong) <= (0 if sampler == "ebpf" else 0.01 * len(samples))
     assert len({sample.python[2].function for sample in samples}) > 100
