@@ -84,6 +84,8 @@ class Process(msgspec.Struct, frozen=True, omit_defaults=True):
     started: int | None = None  # in clock ticks after boot; tells apart processes with one pid
     uuid: str | None = None  # set if this is a GPU
     gpus: tuple[str, ...] = ()  # the UUIDs of the GPUs that a program uses
+    parent: int | None = None  # the pid of its nearest ancestor that was recorded too
+    versions: tuple[tuple[str, str], ...] = ()  # such as ("torch", "2.13.0"); a GPU has `driver`
 
     @property
     def title(self) -> str:
@@ -154,6 +156,7 @@ STEP = "step", "step"  # the name and category of a step
 UNCAUGHT_EXCEPTION = "uncaught exception", "exception"  # the same, of that mark
 WAITING = Label("waiting", "sample")  # a sample of a thread that was off the CPU
 RUNNING = Label("running", "sample")
+RUNNABLE = Label("runnable", "sample")  # it was ready to run, but had no core
 DEFAULT_CATEGORIES = {Kind.RANGE: "range", Kind.MARK: "mark", Kind.COUNTER: "counter"}
 
 # One event of a batch. From `start` on it has the layout of a ring's record, so that a copy of the

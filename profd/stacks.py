@@ -52,6 +52,7 @@ class Frame(NamedTuple):
 
 TORN = Frame("(torn)")  # stands for frames that changed while they were being read
 TOO_DEEP = Frame("(outer frames)")  # stands for the frames past the limit
+NOT_SAMPLED = Frame("(not sampled)")  # the only frame of a thread's time that no sample saw
 MAX_FRAMES = 256  # in one stack
 
 

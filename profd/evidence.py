@@ -1,0 +1,42 @@
+"""The names under which profd records the evidence that diagnosis reads.
+
+The integrations and the daemon's sources write these, and the summaries and diagnosis read them.
+Traced programs import this module, so it imports nothing.
+"""
+
+# The categories of ranges that are a phase of their own.
+COMPILE = "compile"  # also that of the marks about compilation
+EVALUATION = "evaluation"
+CHECKPOINT = "checkpoint"
+
+# The name and category of marks.
+RECOMPILE_LIMIT = "recompile limit", COMPILE
+SKIPPED_UPDATE = "skipped update", "optimizer"
+INPUT_SHAPES = "input shapes", "inputs"
+
+# The args of a step that say how much work it does.
+WORK_ARGS = ("samples", "tokens", "flops")
+
+# Counters of what a model has been given so far in the open step, inferred from shapes.
+INPUT_SAMPLES = "input_samples"
+INPUT_TOKENS = "input_tokens"
+INPUT_SIZE = "input_size"  # in elements
+
+# Counters of a process. docs/counters.md gives their units.
+CPU = "cpu"
+RUN_QUEUE_DELAY = "run_queue_delay"
+CPU_THROTTLED = "cpu_throttled"
+CPU_LIMIT = "cpu_limit"
+CPUS_ALLOWED = "cpus_allowed"
+THREADS = "threads"
+MAJOR_FAULTS = "major_faults"
+DISK_READ = "disk_read"
+DISK_WRITE = "disk_write"
+RSS = "rss"
+PRIVATE_MEMORY = "private_memory"
+MEMORY_LIMIT = "memory_limit"
+
+# Counters of the host.
+CPU_PRESSURE = "cpu_pressure"
+IO_PRESSURE = "io_pressure"
+MEMORY_PRESSURE = "memory_pressure"
