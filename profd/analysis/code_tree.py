@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from profd.gpu_names import Work
-from profd.stacks import Frame
+from profd.stacks import Frame, ThreadState
 from profd.summaries.names import Name
 from profd.summaries.reading.summary import Summary
 from profd.summaries.timing import Timing
@@ -19,7 +19,9 @@ _EMPTY_COLUMNS = ("min_ms", "max_ms", "mean_ms", "p50_ms", "p99_ms", "gpu_utiliz
 class _Node:
     total: int = 0
     own: int = 0
+    working: int = 0  # the part of `own` that is not a helper's wait
     running: int = 0
+    runnable: int = 0
     source: str | None = None
     ranges: dict[Name, Timing] = field(default_factory=dict)
 
@@ -33,6 +35,7 @@ def _locations(frame: Frame) -> list[Location]:
 def _row(location: Location, node: _Node, has_samples: bool) -> dict[str, Any]:
     file, function, line = (*location, None, None)[:3]
     sampled = {"total_ms": node.total, "self_ms": node.own, "running_ms": node.running}
+    sampled |= {"runnable_ms": node.runnable, "working_ms": node.working}
     timings = node.ranges.values()
     return {
         "name": f"{line}: {node.source or ''}".rstrip(": ") if len(location) == 3 else location[-1],
@@ -65,9 +68,11 @@ def code_rows(summary: Summary, names: dict[Name, Timing]) -> dict[Location, dic
         visited = [visit(frame) for frame in frames or sampled.stack.frames[-1:]]
         for location in {location for locations in visited for location in locations}:
             nodes[location].total += weight
-            nodes[location].running += weight * sampled.is_running
+            nodes[location].running += weight * (sampled.state is ThreadState.RUNNING)
+            nodes[location].runnable += weight * (sampled.state is ThreadState.RUNNABLE)
         for location in visited[-1] if visited else ():
             nodes[location].own += weight
+            nodes[location].working += weight * (not sampled.is_idle)
     for name, timing in names.items():
         if (site := summary.call_sites.get(name.name)) and name.work is not Work.GPU:
             nodes[visit(site)[-1]].ranges[name] = timing

@@ -1,10 +1,17 @@
-"""`profctl diff`: which ranges got slower or faster between two recordings, beyond their noise."""
+"""`profctl diff`: how the steps changed and why, and which ranges changed beyond their noise."""
 
 import math
+import statistics
+from dataclasses import replace
+from typing import NamedTuple
 
-from profd.analysis.engine import QueryEngine
-from profd.analysis.stats import Row, all_scopes, by_name, name_pattern
-from profd.summaries.names import OTHER_NAMES, Name
+from profd.summaries.engine import QueryEngine
+from profd.analysis.stats import Row, name_pattern
+from profd.diagnosis.job import QUERY
+from profd.diagnosis.runs import Run, changed_versions, reasons
+from profd.diagnosis.wording import took
+from profd.summaries.reading.scopes import by_name
+from profd.summaries.names import OTHER_NAMES, Name, is_step_like
 from profd.summaries.reading.query import Query
 from profd.summaries.timing import Timing
 
@@ -14,6 +21,9 @@ _MIN_SHARE = 0.01  # of the largest total, for a name to matter
 # Calls in one run share its noise, so thousands of them count as no more than this many.
 _INDEPENDENT_CALLS = 50
 _SIGMAS = 3  # the width of a median's confidence interval, in standard errors on each side
+_MIN_LAYERS = 3  # to tell a general change by
+_STANDS_OUT = 1.3  # times the general change, for a layer to have changed by itself
+_OF_A_MODEL = ("operator", "backward", "optimizer")  # categories
 _STALL_FACTOR = 2  # a call is a stall if it takes this many times as long as is usual
 
 
@@ -76,10 +86,46 @@ def _weight(row: Row) -> float:
     return float(max(totals))
 
 
-def diff(before: QueryEngine, after: QueryEngine, name: str | None = None) -> list[Row]:
-    """Returns a row for each name. Without `name`, it leaves out those too small to matter."""
+def _mark_general(rows: list[Row], a: dict[Name, Timing], b: dict[Name, Timing]) -> None:
+    """Gives the verdict `general` to the layers that only changed as most of them did."""
+    layers = [name for name in a.keys() & b.keys() if name.category == "operator"]
+    ratios = [b[name].quantile(0.5) / max(a[name].quantile(0.5), 1) for name in layers]
+    if len(ratios) < _MIN_LAYERS or abs((general := statistics.median(ratios)) - 1) < _MIN_CHANGE:
+        return
+    for row in rows:
+        if row["category"] in _OF_A_MODEL and row["basis"]:
+            ratio = 1 + row["change_percent"] / 100
+            low, high = sorted((general, 1.0))
+            if low / _STANDS_OUT < ratio < high * _STANDS_OUT:
+                row["verdict"] = "general"
+
+
+def _describe_steps(a: Run, b: Run) -> list[str]:
+    verdict, change, basis = _verdict(a.timing, b.timing)
+    before, after = (each.mean if basis == "mean" else each.quantile(0.5) for each in (a.timing, b.timing))
+    times = f"{took(before)} in A and {took(after)} in B"
+    versions = [f"  {text}." for text in changed_versions(a, b)]
+    if change is None:
+        why = "which is within the noise" if verdict == "same" else "but there are too few to judge"
+        return [f"A step takes {times}, {why}.", *versions]
+    slower, faster, side = (b, a, "B") if change > 0 else (a, b, "A")
+    lines = [f"A step takes {times}, by the {basis}: {abs(change):.0f}% {verdict}."]
+    if found := reasons(slower, faster):
+        lines += f"For each step of {side}, beside the other run:", *(f"  {text}" for text in found)
+    return lines + versions
+
+
+class Diff(NamedTuple):
+    opening: list[str]  # lines about the steps, if both sides have some
+    rows: list[Row]
+
+
+def diff(before: QueryEngine, after: QueryEngine, name: str | None = None) -> Diff:
+    """Has a row for each name. Without `name`, it leaves out those too small to matter."""
     pattern = name_pattern(name)
-    a, b = (by_name(all_scopes(each.summarize(Query(wanted=pattern)))) for each in (before, after))
+    query = Query(wanted=pattern) if pattern else QUERY
+    summaries = [each.summarize(query) for each in (before, after)]
+    a, b = (by_name(each.all_scopes) for each in summaries)
     totals = {n: max(side[n].total for side in (a, b) if n in side) for n in [*a, *b]}
     # One range around the whole program would make all the others look small.
     repeated = (t.total for side in (a, b) for t in side.values() if t.count >= MIN_CALLS)
@@ -89,5 +135,11 @@ def diff(before: QueryEngine, after: QueryEngine, name: str | None = None) -> li
         for each, total in totals.items()
         if each != OTHER_NAMES and (pattern.search(each.name) if pattern else total >= min_total)
     ]
-    order = ["slower", "faster", "new", "gone", "too few", "same"]
-    return sorted(rows, key=lambda row: (order.index(row["verdict"]), -_weight(row)))
+    opening = []
+    if not pattern:
+        _mark_general(rows, a, b)
+        run_a, run_b = map(Run.of, (before, after), summaries)
+        opening = _describe_steps(run_a, run_b) if run_a and run_b else []
+    order = ["slower", "faster", "new", "gone", "general", "too few", "same"]
+    rows.sort(key=lambda row: (row["category"] != "step", order.index(row["verdict"]), -_weight(row)))
+    return Diff(opening, rows)

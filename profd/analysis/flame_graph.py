@@ -13,10 +13,11 @@ from profd.trace.format import VERSION
 from profd.trace.reader import open_reader
 from profd.trace.schema import CHART_TID
 
-_WAITING = Frame("(waiting)")  # ends the stack of a sample that was off the CPU
+# These end the stack of a sample that was off the CPU, by its state.
+_ENDS = {"waiting": (Frame("(waiting)"),), "runnable": (Frame("(runnable)"),)}
 _THREAD_NAMES = "SELECT pid, tid, args->>'name' FROM events WHERE ph = 'M' AND name = 'thread_name'"
 _WEIGHTS = """
-SELECT pid, tid, args->>'stack_id', (args->>'state') = 'waiting', sum((args->>'weight')::BIGINT)
+SELECT pid, tid, args->>'stack_id', args->>'state', sum((args->>'weight')::BIGINT)
 FROM events WHERE ph = 'P' GROUP BY ALL ORDER BY min(start)
 """
 
@@ -34,10 +35,10 @@ def add_up(catalog: Catalog, on_file: Callable[[], None]) -> Profiles:
             names = {
                 (pid, tid - CHART_TID): name.removesuffix(" stacks") for pid, tid, name in rows
             }
-            for pid, tid, key, waits, weight in reader.database.execute(_WEIGHTS).fetchall():
+            for pid, tid, key, state, weight in reader.database.execute(_WEIGHTS).fetchall():
                 if stack := reader.stacks.get(key):
                     plain = (frame._replace(source=None) for frame in stack.frames)
-                    frames = (*(shared.setdefault(f, f) for f in plain), *[_WAITING] * waits)
+                    frames = (*(shared.setdefault(f, f) for f in plain), *_ENDS.get(state, ()))
                     thread = catalog.processes[pid], names.get((pid, tid), "thread")
                     profiles[thread][frames] += weight
             on_file()
@@ -84,7 +85,7 @@ def speedscope(profiles: Profiles) -> Iterator[bytes]:
 
 
 def _busiest_first(profile: tuple[object, Counter[tuple[Frame, ...]]]) -> int:
-    return -sum(weight for frames, weight in profile[1].items() if frames[-1] != _WAITING)
+    return -sum(weight for frames, weight in profile[1].items() if frames[-1:] != _ENDS["waiting"])
 
 
 def _speedscope_frame(frame: Frame) -> dict[str, object]:

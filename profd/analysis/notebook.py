@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from profd.analysis import stats, tables
-from profd.analysis.advice import advise
-from profd.analysis.engine import QueryEngine, open_engine
+from profd.diagnosis.advice import advise
+from profd.summaries.engine import QueryEngine, open_engine
 from profd.analysis.inputs import Filters, open_catalog
 from profd.errors import Error
 

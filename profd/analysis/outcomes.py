@@ -10,9 +10,9 @@ from pathlib import Path
 
 from profd.events import Exit, Vanished
 from profd.trace import folder
+from profd.trace.abandoned import is_abandoned
 from profd.trace.catalog import Catalog, TraceFile
 
-_MAX_SILENCE_NS = 30 * 10**9  # a live daemon adds to its open file every second
 _MAX_SHUTDOWN_NS = 120 * 10**9  # from the death that ends a job, to the end of its launcher
 _SAME_TIME_NS = 10**9  # the daemon can notice two exits this much out of order
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
@@ -40,18 +40,6 @@ def outcome_of(exit: Exit | None) -> Outcome:
     if exit.is_abrupt or exit.code in _CODES_OF_KILLS or exit.error in _ERRORS_OF_KILLS:
         return Outcome.KILLED
     return Outcome.FAILED if exit.code else Outcome.FINISHED
-
-
-def is_abandoned(file: TraceFile) -> bool:
-    """Whether this is a partial file whose daemon was killed, and that none has repaired yet."""
-    if not file.is_partial:
-        return False
-    path = Path(file.source.name).absolute()
-    daemon_folder = path.parent.parent
-    is_local = file.header.profd.host == folder.host_name()  # another host's lock may not show here
-    if is_local and os.access(daemon_folder / folder.LOCK, os.R_OK):
-        return not folder.is_claimed(daemon_folder) and path.exists()
-    return time.time_ns() - file.span()[1] > _MAX_SILENCE_NS
 
 
 class Outcomes:

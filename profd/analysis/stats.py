@@ -1,26 +1,28 @@
 """Builds the tables of `profctl stats`, as lists of rows, from a merged summary."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 from profd.analysis.code_tree import code_rows
-from profd.analysis.engine import QueryEngine
+from profd.summaries.engine import QueryEngine
+from profd.diagnosis.account import ALL_PHASES, account
+from profd.diagnosis.job import QUERY, Job, jobs_in
 from profd.errors import UsageError
 from profd.events import STEP
 from profd.summaries.names import Name
 from profd.summaries.reading.query import Query
-from profd.summaries.reading.scopes import Scopes, regroup
+from profd.summaries.reading.scopes import Scopes, by_name, regroup
 from profd.summaries.reading.summary import Summary
 from profd.summaries.timing import Timing
 from profd.trace.catalog import Catalog
 
 Row = dict[str, Any]
 Tree = dict[tuple[Any, ...], Row]  # rows, by their path from a root; a flat table has paths of one
-VIEWS = ("name", "op", "scope", "code", "rank", "step", "counter")
+VIEWS = ("name", "op", "scope", "code", "rank", "step", "phase", "counter")
 _TIMES = ("total", "self", "min", "max", "mean", "p50", "p90", "p99")
 # The choices of --sort, and the column that each means.
 _SORTS = {
@@ -31,8 +33,11 @@ _SORTS = {
     "energy": "energy_j",
 }
 _SORTS_OF_VIEW = {
-    "code": {"self": "self_ms", "total": "total_ms", "running": "running_ms", "ranges": "ranges_ms"}
-    | {"count": "count", "name": "name"},
+    "code": {
+        **{name: f"{name}_ms" for name in ("working", "self", "total", "running", "ranges")},
+        **{name: name for name in ("count", "name")},
+    },
+    "phase": {"total": "total_ms", "share": "share", "name": "name"},
     "counter": {name: name for name in ("name", "count", "min", "max", "mean", "last")},
 }
 _STEPS_AT_ONCE = 20_000
@@ -70,12 +75,14 @@ class Request:
     @property
     def column(self) -> str:
         """The column to sort by."""
-        default = {"code": "self", "counter": "name"}.get(self.by, "total")
+        default = {"code": "working", "counter": "name"}.get(self.by, "total")
         return self._sorts.get(self.sort or default, self.sort or default)
 
     @property
     def query(self) -> Query:
         """What this view needs of the summaries."""
+        if self.by == "phase":
+            return replace(QUERY, code=False)
         return Query(
             group_by="rank" if self.by == "rank" else "job" if self.by == "step" else "nothing",
             scopes=self.by != "counter",
@@ -114,17 +121,6 @@ def row_of(name: Name, timing: Timing) -> Row:
     }
 
 
-def by_name(scopes: Scopes) -> dict[Name, Timing]:
-    """Adds up each name's timings, whatever ranges it ran within."""
-    return regroup(scopes.items(), lambda path: path[-1]._replace(op=""))
-
-
-def all_scopes(summary: Summary) -> Scopes:
-    """Adds up each scope's timings over all jobs or ranks."""
-    every = (item for scopes in summary.scopes.values() for item in scopes.items())
-    return regroup(every, lambda path: path)
-
-
 def _by_operator(scopes: Scopes) -> dict[Name, Timing]:
     operators = (item for item in scopes.items() if item[0][-1].category in _OPERATORS)
     return regroup(operators, lambda path: Name(path[-1].op or path[-1].name, path[-1].category))
@@ -152,10 +148,10 @@ def _rows(summary: Summary, catalog: Catalog, by: str) -> Tree:
         return {
             path: row_of(path[-1], timing)
             | {"scope": list(map(str, path[:-1])), "parameters": timing.parameters}
-            for path, timing in all_scopes(summary).items()
+            for path, timing in summary.all_scopes.items()
         }
     if by == "code":
-        return code_rows(summary, by_name(all_scopes(summary)))
+        return code_rows(summary, by_name(summary.all_scopes))
     rows: Iterable[Row]
     if by == "counter":
         rows = _counter_rows(summary, catalog)
@@ -167,7 +163,7 @@ def _rows(summary: Summary, catalog: Catalog, by: str) -> Tree:
             for item in by_name(each).items()
         )
     else:
-        grouped = (_by_operator if by == "op" else by_name)(all_scopes(summary))
+        grouped = (_by_operator if by == "op" else by_name)(summary.all_scopes)
         rows = (row_of(*item) for item in grouped.items())
     return {(number,): row for number, row in enumerate(rows)}
 
@@ -200,7 +196,7 @@ def _ordered(rows: Tree, request: Request) -> list[tuple[Any, ...]]:
 
 
 def arrange(summary: Summary, catalog: Catalog, request: Request) -> tuple[list[Row], int]:
-    """Returns the rows to show, and how many the limit left out. It is not for the view by step."""
+    """Returns the rows to show, and how many the limit left out. Not for steps or phases."""
     return _arranged(_rows(summary, catalog, request.by), request)
 
 
@@ -237,11 +233,28 @@ def _by_step(engine: QueryEngine, request: Request) -> tuple[list[Row], int]:
     return shown, left_out
 
 
+def programs_jobs(engine: QueryEngine, summary: Summary) -> list[Job]:
+    return [job for job in jobs_in(engine, summary) if job.group is not None]
+
+
+def by_phase(jobs: list[Job], request: Request) -> tuple[list[Row], int]:
+    """The phases of several jobs add up."""
+    times = sum(map(account, jobs), Counter[str]())
+    rows: Tree = {
+        (name,): {"name": name, "total_ms": round(times[name] / 1e6, 6), "share": round(times[name] / times.total(), 6)}
+        for name in (ALL_PHASES if times else ())
+    }
+    return _arranged(rows, request)
+
+
 def stats(engine: QueryEngine, request: Request) -> tuple[list[Row], int]:
     """Reads the summaries, and returns what `arrange` does."""
     if request.by == "step":
         return _by_step(engine, request)
-    return arrange(engine.summarize(request.query), engine.catalog, request)
+    summary = engine.summarize(request.query)
+    if request.by == "phase":
+        return by_phase(programs_jobs(engine, summary), request)
+    return arrange(summary, engine.catalog, request)
 
 
 def shows_launch_time(rows: Iterable[Row], catalog: Catalog) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import duckdb
 import msgspec
 
-from profd.analysis.engine import QueryEngine
+from profd.summaries.engine import QueryEngine
 from profd.analysis.needed_columns import reads_only_named_columns, words_in
 from profd.analysis.saving import draft_of
 from profd.analysis.step_table import add_step_table

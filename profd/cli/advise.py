@@ -3,21 +3,40 @@
 examples:
   profctl advise --last 12h
   profctl advise job:4711 --format json
+  profctl advise job:4711 --fail-on hang,crash
 """
 
 import argparse
 import sys
 import textwrap
 
-from profd.analysis.advice import advise
-from profd.analysis.advice.case import Finding
+from profd.diagnosis.advice import CHECKS, advise, describe_limits
+from profd.diagnosis.job import QUERY, Finding
+from profd.errors import Error
 from profd.cli import output, traces
 from profd.cli.terminal import note, width_of
 from profd.text import count, printable
 
 
+def _checks(text: str) -> list[str]:
+    names = [each.strip() for each in text.split(",")]
+    if unknown := [each for each in names if each not in (*CHECKS, "any")]:
+        raise argparse.ArgumentTypeError(
+            f"there is no check {unknown[0]!r}; choose from any, {', '.join(sorted(CHECKS))}"
+        )
+    return list(CHECKS) if "any" in names else names
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     traces.add_arguments(parser)
+    parser.add_argument(
+        "--fail-on",
+        type=_checks,
+        action="extend",
+        default=[],
+        metavar="CHECK[,CHECK…]",
+        help="exit with 1 on a finding of these checks, or of `any`",
+    )
     output.add_format(parser)
     traces.add_cluster(parser)
 
@@ -51,7 +70,8 @@ def lines(findings: list[Finding], width: int | None) -> list[str]:
 
 def run(arguments: argparse.Namespace) -> None:
     with traces.open_engine(arguments) as engine:
-        findings = advise(engine)
+        summary = engine.summarize(QUERY)
+        findings, limits = advise(engine, summary), describe_limits(engine, summary)
         programs = [pid for pid, each in engine.catalog.processes.items() if each.is_program]
         ranges = sum(engine.catalog.presence[pid].ranges for pid in programs)
     if arguments.format != "table":
@@ -61,3 +81,7 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         seen = f"{count(ranges, 'range')} of {count(len(programs), 'process', 'processes')}"
         note(f"nothing looks wrong in {seen}")
+        note(limits)
+    if failed := [each.check for each in findings if each.check in arguments.fail_on]:
+        sys.stdout.flush()
+        raise Error(f"found {', '.join(dict.fromkeys(failed))}")

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from profd import control, protocol
-from profd.analysis import advice, inputs, stats
-from profd.analysis.engine import open_engine
+from profd.analysis import inputs, stats
+from profd.diagnosis.advice import advise
+from profd.diagnosis.job import QUERY, Job
+from profd.summaries.engine import open_engine
 from profd.analysis.jobs import jobs_in
 from profd.cli import advise as advise_command
 from profd.cli import export
 from profd.cli import stats as stats_command
+from profd.cli.output import milliseconds
 from profd.cli.terminal import note, width_of
 from profd.errors import Error
 from profd.events import Loss
@@ -30,6 +33,7 @@ _MAX_RANGES = 1_000_000  # in those
 # What is printed must fit on one screen.
 _MAX_ROWS = 6
 _MAX_FINDINGS = 3
+_MIN_SHARE = 0.005  # of a phase
 
 
 def _say_what_was_recorded(catalog: Catalog, status: dict[str, Any]) -> None:
@@ -68,16 +72,30 @@ def _last_files(catalog: SummaryCatalog) -> SummaryCatalog:
     return catalog.with_only(lambda file: file.id in ids)
 
 
+def _phase_lines(jobs: list[Job], width: int | None) -> list[str]:
+    """Where the wall time went, and the step time. Nothing, if no phase is known."""
+    rows, _ = stats.by_phase(jobs, stats.Request("phase"))
+    if all(row["name"] == "other" or not row["total_ms"] for row in rows):
+        return []
+    shares = (f"{row['name']} {row['share']:.0%}" for row in rows if row["share"] >= _MIN_SHARE)
+    total = milliseconds(sum(row["total_ms"] for row in rows))
+    texts = [f"Time:  {total}: {', '.join(shares)}"]
+    texts += (f"Steps: {text}" for text in stats_command.pace_lines(jobs))
+    return [line for text in texts for line in textwrap.wrap(text, width or 100, subsequent_indent=" " * 7)]
+
+
 def _print_stats_and_findings(catalog: SummaryCatalog, job: str) -> None:
     width = width_of(sys.stderr)
     with open_engine(_last_files(catalog)) as engine:
-        summary = engine.summarize(advice.QUERY)
+        summary = engine.summarize(QUERY)
         view = "name" if any(summary.scopes.values()) else "code"
         rows, _ = stats.arrange(summary, engine.catalog, stats.Request(view, limit=_MAX_ROWS))
-        findings = advice.advise(engine, summary)
+        findings = advise(engine, summary)
+        phases = _phase_lines(stats.programs_jobs(engine, summary), width)
     lines = ["", *stats_command.lines(rows, view, width)] if rows else []
     if stats.shows_launch_time(rows, catalog):
         lines += textwrap.wrap(LAUNCH_TIME_NOTE, width or 100)
+    lines += ["", *phases] if phases else []
     lines += ["", *advise_command.lines(findings[:_MAX_FINDINGS], width)] if findings else []
     with suppress(OSError):
         print(*lines, "", sep="\n", end="\n" * bool(lines), file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Show what got slower or faster from A to B, beyond noise.
+"""Show how the steps changed from A to B and why, and what got slower or faster beyond noise.
 
 examples:
   profctl diff job:4711 job:4712
@@ -7,6 +7,7 @@ examples:
 
 import argparse
 import re
+import sys
 from collections import Counter
 
 from profd.analysis.diff import MIN_CALLS, diff
@@ -16,7 +17,7 @@ from profd.cli.output import milliseconds
 from profd.cli.terminal import note, print_table
 from profd.errors import Error, UsageError
 from profd.gpu_names import LAUNCH_TIME_NOTE, title_of
-from profd.text import count
+from profd.text import count, printable
 
 _MAX_ROWS = 40  # in a table; the other formats have them all
 
@@ -57,12 +58,14 @@ def _cells(row: Row) -> list[object]:
 
 def _print_table_of_changes(rows: list[Row]) -> None:
     verdicts = Counter(row["verdict"] for row in rows)
-    changed = [row for row in rows if row["verdict"] not in ("same", "too few")]
+    changed = [row for row in rows if row["verdict"] not in ("same", "general", "too few")]
     if changed:
         heading = ["CHANGE", "MEDIAN A", "MEDIAN B", "CALLS A", "CALLS B", "NAME"]
         print_table(heading, map(_cells, changed[:_MAX_ROWS]), range(5))
     if len(changed) > _MAX_ROWS:
         note(f"{count(len(changed) - _MAX_ROWS, 'more change')}; --format csv shows all")
+    if verdicts["general"]:
+        note(f"{count(verdicts['general'], 'name')} only changed as most layers did")
     note(f"{count(verdicts['same'], 'name')} stayed within the noise")
     if verdicts["too few"]:
         note(f"{count(verdicts['too few'], 'name')} had fewer than {MIN_CALLS} calls to judge by")
@@ -77,8 +80,11 @@ def run(arguments: argparse.Namespace) -> None:
         traces.open_engine(arguments, traces=[arguments.before]) as before,
         traces.open_engine(arguments, traces=[arguments.after]) as after,
     ):
-        rows = diff(before, after, arguments.name)
+        opening, rows = diff(before, after, arguments.name)
         has_launch_time = shows_launch_time(rows, after.catalog)
+    if opening:
+        file = sys.stdout if arguments.format == "table" else sys.stderr
+        print(*map(printable, opening), "", sep="\n", file=file, flush=True)
     if arguments.format == "table":
         _print_table_of_changes(rows)
     else:
@@ -87,7 +93,7 @@ def run(arguments: argparse.Namespace) -> None:
         note(LAUNCH_TIME_NOTE)
     if (limit := arguments.fail_above) is None:
         return
-    if not any(row["verdict"] in ("slower", "faster", "same") for row in rows):
+    if not any(row["verdict"] in ("slower", "faster", "general", "same") for row in rows):
         raise Error(f"nothing could be compared: no name has {MIN_CALLS} calls in both A and B")
     if slower := [row for row in rows if (row["change_percent"] or 0) > limit]:
         names = ", ".join(f"{row['name']} ({row['change_percent']:+.0f}%)" for row in slower[:3])

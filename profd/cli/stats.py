@@ -3,6 +3,7 @@
 examples:
   profctl stats --last 10m
   profctl stats job:4711 --by scope --limit 100
+  profctl stats job:4711 --by phase
   profctl stats trace.json.gz --name attn --sort p99 --format csv
 """
 
@@ -11,16 +12,20 @@ import sys
 from collections.abc import Callable
 from operator import itemgetter
 
-from profd.analysis.stats import VIEWS, Request, Row, shows_launch_time, stats
+from profd.analysis.stats import VIEWS, Request, Row, by_phase, programs_jobs, shows_launch_time, stats
+from profd.diagnosis.account import pace
+from profd.diagnosis.job import Job
 from profd.cli import output, traces
 from profd.cli.output import milliseconds
 from profd.cli.terminal import note, table_lines, width_of
 from profd.gpu_names import LAUNCH_TIME_NOTE, title_of
 from profd.summaries.names import OTHER_NAMES
-from profd.text import count
+from profd.text import count, printable
 from profd.units import about_size
 
 _DEFAULT_TABLE_ROWS = 30
+_MIN_RUNNABLE_SHARE = 0.05  # of the first row's time, for that column to be shown
+_MAX_PACES = 5  # jobs whose step times are shown
 _WIDE_TERMINAL = 140  # columns; a narrower one gets fewer percentiles
 
 _Columns = dict[str, Callable[[Row], object]]  # each heading, and the function that gives its cells
@@ -32,8 +37,9 @@ _GPU_NOTES = {
 }
 # What the traces lack when a view has no rows.
 _MISSING_BY_VIEW = {
-    "op": "operators; profd.op() and `profctl run --torch` make them",
-    "step": "steps; profd.step() and `profctl run --torch` make them",
+    "op": "operators; profd.op() makes them{with_torch}",
+    "step": "steps; profd.step() makes them{with_torch}",
+    "phase": "programs",
     "code": "samples or call sites",
     "counter": "counters",
 }
@@ -107,9 +113,15 @@ def _columns(rows: list[Row], by: str, is_narrow: bool, sorted_by: str) -> _Colu
     if by == "counter":
         figures = {key.upper(): _counter_cell(key) for key in ("mean", "min", "max", "last")}
         return figures | {"COUNTER": _counter_title}
+    if by == "phase":
+        share: _Columns = {"SHARE": lambda row: f"{row['share']:.1%}"}
+        return share | _time_columns("total") | {"PHASE": itemgetter("name")}
     columns: _Columns = {key.upper(): itemgetter(key) for key in ("rank", "job") if key in rows[0]}
     if by == "code":
-        columns |= _time_columns("total", "self", "running") | {"CALLS": _integer_cell("count")}
+        columns |= _time_columns("total", "self", "running")
+        if any((row["runnable_ms"] or 0) > _MIN_RUNNABLE_SHARE * (row["total_ms"] or 0) for row in rows[:1]):
+            columns |= _time_columns("runnable")
+        columns["CALLS"] = _integer_cell("count")
         return columns | _time_columns("ranges") | {"CODE": _title}
     spread = ["min", "p50", "p90", "p99", "max"]
     if is_narrow or by == "scope":
@@ -134,20 +146,33 @@ def lines(rows: list[Row], by: str, width: int | None, sorted_by: str = "") -> l
     return table_lines(list(columns), cells, width, range(len(columns) - 1)) + notes
 
 
+def pace_lines(jobs: list[Job]) -> list[str]:
+    """A line with the step time and the throughput of each job that has steps."""
+    paces = [(job, each) for job in jobs if (each := pace(job))]
+    return [f"Job {job.group}: {each}" if len(jobs) > 1 else str(each) for job, each in paces]
+
+
 def run(arguments: argparse.Namespace) -> None:
     is_table = arguments.format == "table"
     limit = _DEFAULT_TABLE_ROWS if arguments.limit is None and is_table else arguments.limit
     request = Request(arguments.by, arguments.sort, arguments.reverse, arguments.name, limit)
     with traces.open_engine(arguments) as engine:
-        rows, more = stats(engine, request)
+        jobs = []
+        if request.by == "phase":
+            jobs = programs_jobs(engine, engine.summarize(request.query))
+        rows, more = by_phase(jobs, request) if jobs else stats(engine, request)
+        has_torch = any("torch" in dict(each.versions) for each in engine.catalog.processes.values())
         has_launch_time = shows_launch_time(rows, engine.catalog)
         lost = sum(sum(part.lost.values()) for part in engine.catalog.presence.values())
     if not is_table:
         output.print_rows(arguments.format, rows)
     elif rows:
         print(*lines(rows, request.by, width_of(sys.stdout), request.column), sep="\n", flush=True)
+    for line in pace_lines(jobs[:_MAX_PACES]):
+        print(printable(line), file=sys.stdout if is_table else sys.stderr, flush=True)
     if not rows:
         missing = _MISSING_BY_VIEW.get(request.by, "ranges; `--by code` shows the samples")
+        missing = missing.format(with_torch=", as does `profctl run --torch`" * (not has_torch))
         note(
             f"no name holds {request.name!r}" if request.name else f"these traces have no {missing}"
         )

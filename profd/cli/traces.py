@@ -16,7 +16,7 @@ from profd.errors import Error
 from profd.summaries.catalog import SummaryCatalog
 
 if TYPE_CHECKING:
-    from profd.analysis.engine import QueryEngine
+    from profd.summaries.engine import QueryEngine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -17,7 +17,7 @@ from profd.summaries.merge import IS_FINISHED, Merge, Part, Windows, range_total
 from profd.summaries.names import STEPS
 from profd.summaries.parquet import to_parquet
 from profd.summaries.tables import (
-    GPU_MAXIMA,
+    STEP_MAXIMA,
     STEP_SUMS,
     UNKNOWN,
     StepKind,
@@ -33,7 +33,7 @@ _MAX_STEPS = 20_000  # rows of one loop; an hour of steps that take 180 ms
 _MAX_STEPS_IN_ALL = 400_000  # rows, which many processes share
 _MAX_COLLECTIVES = 2048  # rows of one channel
 _SAMPLE_PERIOD = 600 * 10**9  # ns; the samples of one stack in this time make one row
-_COPIED = ("names", "scopes", "waits", "gpu_work", "launches", "gpus", "channels")
+_COPIED = ("names", "scopes", "phases", "waits", "gpu_work", "launches", "gpus", "channels")
 _WITH_STACKS = {"names": "call_site", "samples": "stack", "last_samples": "stack", "marks": "stack"}
 
 
@@ -102,7 +102,7 @@ def _queries(merge: Merge) -> dict[str, str]:
 
 def _group_steps(merge: Merge, tables: TableSet) -> None:
     tables.add_table("step_histograms", merge.table(merge.step_histograms))
-    rows = merge.steps(STEP_SUMS, GPU_MAXIMA)
+    rows = merge.steps(STEP_SUMS, STEP_MAXIMA)
     loops = f"SELECT *, if(kind = '{StepKind.STEP.value}', '{STEPS}', name) AS loop FROM ({rows})"
     counts = merge.rows(
         f"SELECT process, count(DISTINCT (kind, loop)) FROM ({loops}) GROUP BY 1 ORDER BY 1"

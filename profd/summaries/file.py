@@ -16,7 +16,7 @@ from profd.events import Exit
 from profd.trace.catalog import Input, TraceFile
 from profd.trace.format import GZIP_WBITS, VERSION, GzipError, Header, Manifest
 
-FORMAT = 1  # the version that is written, and the latest that can be read
+FORMAT = 2  # the version that is written, and the latest that can be read
 METADATA_KEY = "profd"
 _START = b'{"profd_summary":'
 _CHECKSUM_KEY = b'"crc32":"'
@@ -48,6 +48,7 @@ class Index(msgspec.Struct, omit_defaults=True):
     traces: list[Covered]
     has_dropped_names: bool = False
     has_grouped_steps: bool = False
+    format: int = FORMAT  # it is stored beside the index, and not in it
 
 
 class _Version(msgspec.Struct):
@@ -102,7 +103,9 @@ def read_index(file: BinaryIO, name: object) -> Index:
                 f"this is profd {VERSION}, which reads up to format {FORMAT}: upgrade it"
             )
         packed = base64.b64decode(msgspec.json.decode(text, type=_Metadata).index)
-        return msgspec.json.decode(isal_zlib.decompress(packed, GZIP_WBITS), type=Index)
+        index = msgspec.json.decode(isal_zlib.decompress(packed, GZIP_WBITS), type=Index)
+        index.format = found.profd_summary
+        return index
     except (OSError, ValueError, struct.error, GzipError):
         raise Error(f"{name} is damaged, or is not a summary") from None
 

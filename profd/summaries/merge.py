@@ -7,7 +7,7 @@ of each range are joined, and count as one call.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ from profd.summaries.tables import (
     Window,
 )
 from profd.summaries.timing import bucket_in_sql
+from profd.summaries.upgrade import upgraded
 from profd.trace.catalog import TraceFile
 from profd.trace.code_table import CodeTableReader
 from profd.trace.database import literal
@@ -46,7 +47,8 @@ _TIMES = ("start", "stop", "progress")
 
 
 def sums(*columns: str) -> str:
-    return ", ".join(f"coalesce(sum({each}), 0)::BIGINT AS {each}" for each in columns)
+    kinds = {each: SCHEMA["steps"].get(each, "BIGINT") for each in columns}  # a few are DOUBLE
+    return ", ".join(f"coalesce(sum({each}), 0)::{kind} AS {each}" for each, kind in kinds.items())
 
 
 def maxima(*columns: str) -> str:
@@ -99,7 +101,6 @@ class Merge:
         self._parts = parts
         self._wanted = wanted
         self._counts_piece = counts_piece
-        self._paths = f"[{', '.join(literal(part.path) for part in parts)}]"
         members = {}
         for part in parts:
             numbers = {each.header.profd.id: each.numbers for each in part.index.traces}
@@ -126,11 +127,18 @@ class Merge:
         self.database.execute(f"CREATE OR REPLACE TEMP TABLE {name} AS {query}")
         return f"FROM {name}"
 
+    def _in_format(self, format: int, table: str) -> str:
+        paths = ", ".join(literal(part.path) for part in self._parts if part.index.format == format)
+        return f"""
+            SELECT parse_filename(filename, true)::BIGINT AS part, unnest({table}, max_depth := 2)
+            FROM read_parquet([{paths}], filename = true, hive_partitioning = false)"""
+
     def stored(self, table: str) -> str:
         """The rows of all the parts. Those of a process have its `since` and `until` too."""
-        rows = f"""
-            SELECT parse_filename(filename, true)::BIGINT AS part, unnest({table}, max_depth := 2)
-            FROM read_parquet({self._paths}, filename = true, hive_partitioning = false)"""
+        rows = " UNION ALL BY NAME ".join(
+            upgraded(table, format, partial(self._in_format, format))
+            for format in sorted({part.index.format for part in self._parts})
+        )
         if "process" not in SCHEMA[table]:
             return rows
         moved = "".join(f", {each} + shift AS {each}" for each in _TIMES if each in SCHEMA[table])
@@ -225,7 +233,7 @@ class Merge:
         return self._in_kept_scopes(query, "scope", "outer_scope", "step_scope")
 
     def steps(self, added: Sequence[str], maximized: Sequence[str] = ()) -> str:
-        """Of STEP_SUMS and GPU_MAXIMA it has only the columns given, since there are many rows."""
+        """Of STEP_SUMS and STEP_MAXIMA it has only the columns given, since there are many rows."""
         keys = "process, kind, name, start, gaps, is_piece"
         maximized = ("number", "calls", "tid", "track", "track_kind", *maximized)
         stored = self.keep(
@@ -251,6 +259,10 @@ class Merge:
         return f"""
             SELECT * EXCLUDE (cut) REPLACE (start + cut AS start, duration - cut AS duration)
             FROM ({whole})"""
+
+    @property
+    def phases(self) -> str:
+        return f"SELECT * EXCLUDE (part, since, until) FROM ({self.stored('phases')})"
 
     @property
     def step_histograms(self) -> str:
@@ -301,13 +313,13 @@ class Merge:
         """Has a row for each `period` of ns. One that is cut keeps its share of the weight."""
         cut = self.keep(
             "samples",
-            f"""SELECT process, tid, stack, is_running,
+            f"""SELECT process, tid, stack, is_running, is_runnable,
                 min(cut_start) AS start, max(cut_stop) AS stop,
                 sum((weight * ((cut_stop - cut_start) / (s.stop - s.start)))::BIGINT)::BIGINT
                     AS weight
             FROM (SELECT *, greatest(start, since) AS cut_start, least(stop, until) AS cut_stop
                 FROM ({self.stored("samples")}) WHERE stop > since AND start < until) s
-            GROUP BY process, tid, stack, is_running, cut_stop // {period}""",
+            GROUP BY process, tid, stack, is_running, is_runnable, cut_stop // {period}""",
         )
         return f"""
             SELECT s.* REPLACE (coalesce(kept.stack, '{OTHER_STACKS.id}') AS stack)

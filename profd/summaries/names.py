@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from profd.evidence import CHECKPOINT, COMPILE, EVALUATION
 from profd.gpu_names import WAIT_FOR_COMMUNICATION, WAIT_FOR_CPU, Work
 from profd.summaries.tables import UNKNOWN, Integers
 
@@ -28,6 +29,10 @@ _DATA = re.compile(
 _COLLECTIVE = re.compile(
     r".*(all_?(reduce|gather|to_?all)|reduce_?scatter).*|barrier|broadcast|(nccl|gloo:).*", re.I
 )
+_EVALUATION = re.compile(
+    r"(run[ _])?(eval|evaluate|evaluation|validate|validation)([ _](loop|epoch|step))?", re.I
+)
+_CHECKPOINT = re.compile(r"(sav(e|ing)[ _])?(checkpoint(ing)?|ckpt)|save[ _](model|state)", re.I)
 _IDLE = re.compile(r"(wait(ing)?|idle|poll|listen|sleep)(?![a-z])", re.I)
 _MAX_CACHED_NAMES = 8192
 
@@ -111,12 +116,17 @@ class Role(IntFlag):
     LAYER_BACKWARD = auto()
     OPTIMIZER = auto()
     GC = auto()
+    COMPILE = auto()
+    EVALUATION = auto()
+    CHECKPOINT = auto()
     TORCH_PROFILER_OP = auto()
     ON_GPU = auto()
     GPU_STEP = auto()
     GPU_BACKWARD = auto()
     GPU_DRY = auto()
     GPU_WAIT_FOR_RANKS = auto()
+
+    NOT_TRAINING = COMPILE | EVALUATION | CHECKPOINT
 
 
 _ROLES_ON_GPU = {
@@ -149,6 +159,9 @@ def roles_of(name: Name) -> int:
         (Role.LAYER_BACKWARD, is_layer_backward),
         (Role.OPTIMIZER, name.category == "optimizer" or words in ("optimizer", "optimizer step")),
         (Role.GC, name.category == "gc"),
+        (Role.COMPILE, name.category == COMPILE),
+        (Role.EVALUATION, name.category == EVALUATION or bool(_EVALUATION.fullmatch(name.name))),
+        (Role.CHECKPOINT, name.category == CHECKPOINT or bool(_CHECKPOINT.fullmatch(name.name))),
         (Role.TORCH_PROFILER_OP, name.category == "cpu_op"),
     )
     return sum(role for role, applies in tests if applies)

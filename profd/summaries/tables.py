@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from profd import evidence
+
 Integers = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -23,8 +25,14 @@ UNKNOWN = -1  # in a column of numbers that are never negative
 
 GPU_SUMS = ("gpu_time", "gpu_observed", "gpu_busy", "gpu_metered", "gpu_energy")
 GPU_MAXIMA = ("gpu_resolution", "gpu_is_shared")
-PHASES = ("data", "forward", "backward", "optimizer", "communication", "gc")
-STEP_SUMS = ("in_children", *PHASES, *GPU_SUMS)
+# Time that is in two phases counts for the earlier.
+NOT_TRAINING = ("checkpoint", "compile", "evaluation")
+PHASES = (*NOT_TRAINING, "communication", "gc", "data", "optimizer", "backward", "forward")
+INFERRED_WORK = (evidence.INPUT_SAMPLES, evidence.INPUT_TOKENS, evidence.INPUT_SIZE)
+WORK = (*evidence.WORK_ARGS, *INFERRED_WORK)
+STEP_FIGURES = (*PHASES, "dry", "cpu_time", "run_queue", "skipped", *WORK)  # what diagnosis reads
+STEP_SUMS = ("in_children", *STEP_FIGURES, *GPU_SUMS)
+STEP_MAXIMA = ("memory", *GPU_MAXIMA)
 
 
 class StepKind(str, Enum):
@@ -65,9 +73,10 @@ SCHEMA = {
     "steps": _columns(
         "process kind:VARCHAR name:VARCHAR number start duration calls gaps is_piece:BOOLEAN",
         "tid track track_kind",
-        STEP_SUMS,
-        GPU_MAXIMA,
+        [f"{each}:DOUBLE" if each in evidence.WORK_ARGS else each for each in STEP_SUMS],
+        STEP_MAXIMA,
     ),
+    "phases": _columns("process name:VARCHAR start stop total"),
     "step_histograms": _columns("process kind:VARCHAR name:VARCHAR bucket calls"),
     "waits": _columns("process for_ranks:BOOLEAN tid name:VARCHAR calls total longest"),
     "gpu_work": _columns("process dry dry_while_launching backward dry_in_backward"),
@@ -75,7 +84,7 @@ SCHEMA = {
     "gpus": _columns("process uuid:VARCHAR"),
     "collectives": _columns("process channel:VARCHAR sequence width calls total start"),
     "channels": _columns("process channel:VARCHAR sequence start"),
-    "samples": _columns("process tid stack:VARCHAR is_running:BOOLEAN start stop weight"),
+    "samples": _columns("process tid stack:VARCHAR is_running:BOOLEAN is_runnable:BOOLEAN start stop weight"),
     "last_samples": _columns("process tid stack:VARCHAR is_running:BOOLEAN start has_line:BOOLEAN"),
     "counters": _columns(
         "process name:VARCHAR unit:VARCHAR start stop readings known",

@@ -5,7 +5,7 @@ import typing
 import pytest
 
 from profd import protocol
-from profd.analysis.advice import CHECKS
+from profd.diagnosis.advice import CHECKS
 from profd.cli.main import COMMANDS, parse
 from profd.events import Loss
 from profd.sources.gpu.report import UNITS
@@ -59,5 +59,5 @@ def test_reference_page_is_complete(name, entries):
 def test_every_column_of_a_summary_is_documented(table):
     text = page("docs/summaries.md")
     row = next(line for line in text.splitlines() if line.startswith(f"| `{table}` |"))
-    shared = text.partition("## Format 1")[2].partition("| Table |")[0]
+    shared = text.partition("## Format 2")[2].partition("| Table |")[0]
     assert [column for column in SCHEMA[table] if f"`{column}`" not in row + shared] == []

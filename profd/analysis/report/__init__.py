@@ -4,9 +4,11 @@ import secrets
 
 import jinja2
 
-from profd.analysis import advice, stats
-from profd.analysis.advice.case import when
-from profd.analysis.engine import QueryEngine
+from profd.analysis import stats
+from profd.diagnosis.advice import advise
+from profd.diagnosis.job import QUERY
+from profd.diagnosis.wording import when
+from profd.summaries.engine import QueryEngine
 from profd.analysis.jobs import jobs_in
 from profd.analysis.report import code, plots
 from profd.gpu_names import LAUNCH_TIME_NOTE, title_of
@@ -24,9 +26,9 @@ def _duration(ms: float | None) -> str:
 
 def render(engine: QueryEngine) -> str:
     """Reads the traces, and returns the page."""
-    catalog, summary = engine.catalog, engine.summarize(advice.QUERY)
-    cases = [case for case in advice.cases_in(engine, summary) if case.group is not None]
-    cases.sort(key=lambda case: -sum(catalog.presence[pid].ranges for pid in case.pids))
+    catalog, summary = engine.catalog, engine.summarize(QUERY)
+    plotted = stats.programs_jobs(engine, summary)
+    plotted.sort(key=lambda job: -sum(catalog.presence[pid].ranges for pid in job.pids))
     scopes, more_scopes = stats.arrange(summary, catalog, stats.Request("scope", limit=_MAX_SCOPES))
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."),
@@ -41,9 +43,9 @@ def render(engine: QueryEngine) -> str:
         nonce=secrets.token_hex(16),
         notes=engine.notes,
         jobs=jobs_in(catalog)[::-1],
-        findings=advice.advise(engine, summary),
-        steps=[plot for case in cases[:_MAX_JOBS] if (plot := plots.step_times(case))],
-        heat_maps=[each for case in cases[:_MAX_JOBS] if (each := plots.heat_map(case))],
+        findings=advise(engine, summary),
+        steps=[plot for job in plotted[:_MAX_JOBS] if (plot := plots.step_times(job))],
+        heat_maps=[each for job in plotted[:_MAX_JOBS] if (each := plots.heat_map(job))],
         counters=plots.counters(summary, catalog),
         scopes=scopes,
         more_scopes=more_scopes,

@@ -4,12 +4,13 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from profd.analysis.stats import all_scopes, by_name
 from profd.gpu_names import Work
-from profd.stacks import Frame, Source
+from profd.stacks import Frame, Source, ThreadState
+from profd.summaries.reading.scopes import by_name
 from profd.summaries.reading.summary import Summary
 
 _MIN_FLAME_WIDTH = 0.001  # as a share of the whole; narrower boxes could not be seen
+_IDLE = "idle helpers"  # this box comes last
 _MAX_FILES = 20  # whose source is listed
 _CONTEXT_LINES = 3  # before and after each line that took time
 
@@ -59,14 +60,14 @@ def flame_graph(summary: Summary) -> list[Flame]:
             f"{f.function} ({f.file_name})" if f.line is not None else f.function for f in frames
         )
         call = root
-        for name in ("all", "main threads" if sampled.is_main_thread else "other threads", *names):
+        for name in ("all", _IDLE if sampled.is_idle else "at work", *names):
             call = call.callees[name]
             call.time += weight
-            call.running += weight * sampled.is_running
+            call.running += weight * (sampled.state is ThreadState.RUNNING)
     whole, flames, pending = summary.samples.total(), [], [(root, 0, 0)]
     while pending:
         caller, depth, left = pending.pop()
-        for name, call in sorted(caller.callees.items(), key=lambda item: -item[1].time):
+        for name, call in sorted(caller.callees.items(), key=lambda item: (item[0] == _IDLE, -item[1].time)):
             if call.time >= _MIN_FLAME_WIDTH * whole:
                 shares = left / whole, call.time / whole
                 flames.append(
@@ -83,9 +84,9 @@ def listings(summary: Summary) -> list[Listing]:
     ranges: defaultdict[tuple[Source, int], list[tuple[str, int, float]]] = defaultdict(list)
     for sampled, weight in summary.samples.items():
         for file, line, source in {frame[1:] for frame in sampled.stack.frames}:
-            if source and line:
+            if source and line and not sampled.is_idle:
                 times[file, source][line] += weight
-    for name, timing in by_name(all_scopes(summary)).items():
+    for name, timing in by_name(summary.all_scopes).items():
         site = summary.call_sites.get(name.name)
         if site and site.source and site.line and name.work is not Work.GPU:
             times[site.file, site.source][site.line] += 0

@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from profd.analysis.advice.case import Case, passes, took
+from profd.diagnosis.job import Job
+from profd.diagnosis.wording import iterations, took
+from profd.summaries.reading.counters import PLOTTED
 from profd.summaries.reading.loops import Loop
 from profd.summaries.reading.summary import Summary
 from profd.summaries.tables import Floats
@@ -93,40 +95,40 @@ def _label(catalog: Catalog, pid: int) -> str:
     )
 
 
-def _of_job(case: Case, text: str) -> str:
-    return f"{text}, job {case.group}" if isinstance(case.group, str) else text
+def _of_job(job: Job, text: str) -> str:
+    return f"{text}, job {job.group}" if isinstance(job.group, str) else text
 
 
-def _in_order(case: Case) -> list[tuple[int, Loop]]:
+def _in_order(job: Job) -> list[tuple[int, Loop]]:
     """The main loop of each of the job's processes, by rank."""
-    processes = case.engine.catalog.processes
-    loops = [(pid, loop) for pid, _, loop in case.loops if loop.count > 1]
+    processes = job.catalog.processes
+    loops = [(pid, loop) for pid, loop in job.loops.items() if loop.count > 1]
     return sorted(
         loops, key=lambda each: (processes[each[0]].rank is None, processes[each[0]].rank)
     )
 
 
-def step_times(case: Case) -> Plot | None:
+def step_times(job: Job) -> Plot | None:
     """Plots the duration of each process's steps, if the job has any."""
-    if not (loops := _in_order(case)):
+    if not (loops := _in_order(job)):
         return None
     series = [
-        Series(_label(case.engine.catalog, pid), (b.keys << b.shift) * 1.0, b.longest)
+        Series(_label(job.catalog, pid), (b.keys << b.shift) * 1.0, b.longest)
         for pid, b in loops
     ]
-    title = f"Duration of {passes(loops[0][1])}"
+    title = f"Duration of {iterations(loops[0][1])}"
     if shift := max(loop.shift for _, loop in loops):
         title += f", the longest of each {1 << shift:,}"
-    return _plot(_of_job(case, title), series, lambda x: f"number {x:,.0f}", took)
+    return _plot(_of_job(job, title), series, lambda x: f"number {x:,.0f}", took)
 
 
-def heat_map(case: Case) -> HeatMap | None:
+def heat_map(job: Job) -> HeatMap | None:
     """Shows each rank's time in each step, less its waits for the others.
 
     With the waits, ranks that keep in step would all look alike. None if there is only one rank.
     """
-    processes = case.engine.catalog.processes
-    loops = {pid: copy.copy(b) for pid, b in _in_order(case) if processes[pid].rank is not None}
+    processes = job.catalog.processes
+    loops = {pid: copy.copy(b) for pid, b in _in_order(job) if processes[pid].rank is not None}
     if len(loops) < 2:
         return None
     first = min(int(loop.keys[0]) << loop.shift for loop in loops.values())
@@ -157,7 +159,7 @@ def heat_map(case: Case) -> HeatMap | None:
     title = "Each rank's time in each step, less its waits for the others"
     title += f": the {len(rows)} slowest of {len(loops):,}" * (len(rows) < len(loops))
     columns = (last >> shift) - (first >> shift) + 1
-    return HeatMap(_of_job(case, title), first, last, took(low), took(high), rows, columns)
+    return HeatMap(_of_job(job, title), first, last, took(low), took(high), rows, columns)
 
 
 def _clock(ns: float) -> str:
@@ -173,7 +175,8 @@ def counters(summary: Summary, catalog: Catalog) -> list[Plot]:
         is_unrelated_gpu = (
             process.uuid and used and pid not in used and catalog.selection.names_programs
         )
-        if level.trend and level.trend.known.any() and not is_unrelated_gpu:
+        is_plotted = PLOTTED.fullmatch(name) and not is_unrelated_gpu
+        if is_plotted and level.trend and level.trend.known.any():
             kind = "GPU" if process.uuid else "Process" if process.is_program else "Host"
             series = Series(
                 _label(catalog, pid), level.trend.middles.astype(np.float64), level.trend.means

@@ -9,6 +9,7 @@ from profd.events import RESERVED_ARGS
 from profd.summaries.tables import UNKNOWN
 
 _MAX_NUMBER = 2**53
+_MAX_AMOUNT = 1e100  # so that no sum overflows
 # A trace adds these to an event's own args, and a summary is the same with or without them.
 _ADDED_BY_TRACE = RESERVED_ARGS | {"call_site", "stack_id", "traceback"}
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
@@ -33,3 +34,8 @@ def whole_number(value: Any) -> int:
         with contextlib.suppress(TypeError, ValueError):
             value = int(value)
     return value if type(value) is int and 0 <= value < _MAX_NUMBER else UNKNOWN
+
+
+def amount(value: Any) -> float:
+    """Returns an arg as an amount of work, or 0 if it is not one."""
+    return float(value) if type(value) in (int, float) and 0 < value < _MAX_AMOUNT else 0.0

@@ -8,7 +8,7 @@ from profd.events import Batch, Kind
 from profd.stacks import Stack
 from profd.summaries.building import name_table
 from profd.summaries.building.collected import CollectedRanges
-from profd.summaries.building.counters import CollectedCounters, write_counters
+from profd.summaries.building.counters import CollectedCounters, Counter, write_counters
 from profd.summaries.building.gpu_use import Gpus
 from profd.summaries.building.intervals import Intervals
 from profd.summaries.building.marks import CollectedMarks
@@ -17,7 +17,9 @@ from profd.summaries.building.options import Options
 from profd.summaries.building.ranges import NO_ROWS, Ranges
 from profd.summaries.building.samples import CollectedSamples
 from profd.summaries.building.spans import write_spans
-from profd.summaries.building.steps import find_loops, write_loop
+from profd.summaries.building.steps import LoopWriter, find_loops
+from profd.summaries.building.step_figures import StepFigures
+from profd.summaries.building.phases import Phases, times_on_cpu, times_on_gpu
 from profd.summaries.building.totals import write_totals
 from profd.summaries.building.waits import Waits
 from profd.summaries.file import Covered, Index
@@ -102,11 +104,11 @@ class SummaryBuilder:
         """Returns the summary. The builder cannot be used after this."""
         if len(self._names) > name_table.MAX_NAMES + 1:
             self._drop_smallest_names()
-        manifest, base = trace.manifest, trace.header.profd.monotonic_ns
+        manifest, base, options = trace.manifest, trace.header.profd.monotonic_ns, self._options
         pids = [
             pid for pid in self._processes if pid in manifest.presence and pid in manifest.processes
         ]
-        end = base + manifest.span()[1]
+        opened, end = base + trace.header.profd.opened_ns, base + manifest.span()[1]
         counters = {pid: self._processes[pid].counters.by_name(end) for pid in pids}
         gpus = Gpus(counters, manifest, base)
         has_dropped_names = self._names.has_dropped_names
@@ -116,16 +118,20 @@ class SummaryBuilder:
         for pid in pids:
             process, events = manifest.processes[pid], self._processes.pop(pid)
             has_dropped_names |= events.counters.has_dropped_names
-            window = self._options.window if process.is_program else self._options.host_window
+            window = options.window if process.is_program else options.host_window
             write_counters(tables, pid, counters[pid], window)
             tables.add_rows(
                 "gpus", [(pid, manifest.processes[gpu].uuid) for gpu in gpus.used_by(pid)]
             )
             events.ranges.collectives.write(tables, pid, process.rank)
-            within = self._write_ranges(
-                tables, pid, events.ranges, gpus, base + trace.header.profd.opened_ns
-            )
-            stacks += events.samples.write(tables, pid, within if self._options.within else None)
+            within = outside = NO_ROWS, NO_ROWS
+            if events.ranges.count:
+                ranges = Ranges(events.ranges.table(), self._names, options, opened)
+                within = ranges.time_of(ranges.named(options.within) if options.within else NO_ROWS)
+                outside = ranges.left_out
+                if len(ranges):
+                    _write_ranges(tables, pid, events, ranges, counters[pid], gpus, options)
+            stacks += events.samples.write(tables, pid, within if options.within else None, outside)
             stacks += events.marks.write(tables, pid)
         write_code(tables, stacks)
 
@@ -138,41 +144,40 @@ class SummaryBuilder:
         has_grouped_steps = bool(grouped and (grouped["kind"] == StepKind.STEP.value).any())
         return BuiltSummary(Index([trace], has_dropped_names, has_grouped_steps), built)
 
-    def _write_ranges(
-        self, tables: TableSet, pid: int, collected: CollectedRanges, gpus: Gpus, opened: int
-    ) -> Intervals:
-        """Returns when the process was in the range that the options' `within` names."""
-        options = self._options
-        if not collected.count or not len(
-            ranges := Ranges(collected.table(), self._names, options, opened)
-        ):
-            return NO_ROWS, NO_ROWS
-        own_gpus = gpus.of_process(pid)
-        tables.add_table("scopes", ranges.scope_table)
-        write_totals(tables, pid, ranges, own_gpus)
-        write_spans(tables, pid, ranges, collected.args())
 
-        loops = find_loops(ranges)
-        tids = [
-            int(ranges.rows["tid"][each.rows[-1]])
-            for each in loops
-            if each.kind is not StepKind.GPU
-        ]
-        main_tid = tids[0] if tids else pid
-        waits = Waits(ranges, collected.has_dry_time, main_tid)
-        waits.write(tables, pid, set(tids))
-        for loop in loops:
-            write_loop(
-                tables,
-                pid,
-                ranges,
-                loop,
-                main_tid,
-                waits.for_ranks,
-                own_gpus,
-                options.keeps_every_step,
-            )
-        return ranges.time_of(ranges.named(options.within) if options.within else NO_ROWS)
+def _write_ranges(
+    tables: TableSet,
+    pid: int,
+    events: _Collected,
+    ranges: Ranges,
+    counters: dict[str, Counter],
+    gpus: Gpus,
+    options: Options,
+) -> None:
+    own_gpus, has_dry_time = gpus.of_process(pid), events.ranges.has_dry_time
+    tables.add_table("scopes", ranges.scope_table)
+    write_totals(tables, pid, ranges, own_gpus)
+    write_spans(tables, pid, ranges, events.ranges.args())
+
+    loops = find_loops(ranges)
+    cpu_loops = [each for each in loops if each.kind is not StepKind.GPU]
+    tids = [int(ranges.rows["tid"][each.rows[-1]]) for each in cpu_loops]
+    main_tid = tids[0] if tids else pid
+    waits = Waits(ranges, has_dry_time, main_tid)
+    waits.write(tables, pid, set(tids))
+
+    times = times_on_cpu(ranges, main_tid, waits.for_ranks)
+    on_cpu = Phases(times)
+    on_gpu = Phases(times_on_gpu(ranges, times)) if has_dry_time else on_cpu
+    # What came before the first step may be start-up, so it has rows of its own.
+    firsts = [each.rows[0] for each in cpu_loops if each.kind is not StepKind.REPEATED]
+    edges = ranges.start.min(), *ranges.start[firsts], ranges.stop.max()
+    on_gpu.write(tables, pid, sorted(map(int, edges)))
+
+    figures = StepFigures(ranges, counters, events.marks.skips)
+    writer = LoopWriter(pid, ranges, main_tid, on_cpu, on_gpu, figures, own_gpus)
+    for loop in loops:
+        writer.write(tables, loop, options.keeps_every_step)
 
 
 def write_code(tables: TableSet, stacks: list[Stack]) -> None:

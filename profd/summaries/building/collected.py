@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from profd.events import Batch, Ending
-from profd.summaries.building.args import parse_args, whole_number
+from profd.evidence import WORK_ARGS
+from profd.summaries.building.args import amount, parse_args, whole_number
 from profd.summaries.building.collectives import CollectiveCalls
 from profd.summaries.building.name_table import NameTable
 from profd.summaries.building.options import Options
@@ -34,6 +35,7 @@ _FIELDS_OF_ROW = {"stop": "end", "track_kind": "track"}  # where a batch has ano
 _DEFAULTS: dict[str, Any] = {
     "earlier": 0,  # the part of its time that is in earlier traces
     "number": UNKNOWN,  # of a step
+    **dict.fromkeys(WORK_ARGS, 0.0),  # of a step
     "is_queued": False,  # it is a call that ran on a GPU
 }
 _NEEDS_ARGS = (Role.STEP | Role.NUMBERED_CALL | Role.ON_GPU).value
@@ -106,8 +108,11 @@ class CollectedRanges:
             return rows, [batch.details[each].args for each in batch.rows["details"][rows].tolist()]
 
         rows, texts = having(Role.STEP | Role.GPU_STEP)
-        numbers = [whole_number(parse_args(text).get("step")) for text in texts]
-        self._set("number", rows, np.array(numbers, np.int64))
+        args = list(map(parse_args, texts))
+        self._set("number", rows, np.array([whole_number(each.get("step")) for each in args]))
+        for name in WORK_ARGS:
+            if any(name in each for each in args):
+                self._set(name, rows, np.array([amount(each.get(name)) for each in args]))
 
         if not self.has_dry_time:
             self.has_dry_time = any(b'"dry_ms":' in text for text in having(Role.ON_GPU)[1])

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from profd.summaries.tables import Integers
+from profd.summaries.tables import Integers, Mask
 
 Intervals = tuple[Integers, Integers]
 
@@ -27,3 +27,18 @@ def overlap(starts: Integers, stops: Integers, others: Intervals) -> Integers:
         return covered
 
     return covered_until(stops) - covered_until(starts)
+
+
+def intersection(one: Intervals, other: Intervals) -> Intervals:
+    """Returns the time that is in both, which `union` has made."""
+    edges = np.concatenate([one[1], other[1], one[0], other[0]])
+    order = np.argsort(edges, kind="stable")  # of equal edges, the stops come first
+    depths = np.where(order < len(edges) // 2, -1, 1).cumsum()
+    begins = np.flatnonzero(depths == 2)
+    return edges[order][begins], edges[order][begins + 1]
+
+
+def holds(intervals: Intervals, times: Integers) -> Mask:
+    """Returns whether each time is in one of the intervals, which `union` has made."""
+    found: Mask = intervals[0].searchsorted(times, "right") > intervals[1].searchsorted(times)
+    return found

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from profd.events import UNCAUGHT_EXCEPTION, Batch, Details
+from profd.evidence import COMPILE, INPUT_SHAPES, RECOMPILE_LIMIT, SKIPPED_UPDATE
 from profd.stacks import Stack
 from profd.summaries.building.args import own_args_as_json, parse_args, whole_number
 from profd.summaries.building.counters import CollectedCounters
@@ -15,7 +16,7 @@ EXITED = "exited"
 MAX_USER_MARKS = 256  # names, of one process
 
 _DAEMONS_CATEGORIES = ("loss", "gpu", "process")  # its marks have no id
-_CLIENTS_MARKS = (UNCAUGHT_EXCEPTION, (FATAL_SIGNAL, "exception"), (NO_MEMORY, "memory"))
+_CLIENTS_MARKS = (UNCAUGHT_EXCEPTION, (FATAL_SIGNAL, "exception"), (NO_MEMORY, "memory"), RECOMPILE_LIMIT, INPUT_SHAPES, SKIPPED_UPDATE)
 
 
 @dataclass
@@ -29,6 +30,7 @@ class CollectedMarks:
     """Those of one process in one trace."""
 
     def __init__(self, window: Window, counters: CollectedCounters) -> None:
+        self.skips: list[int] = []  # when updates were skipped
         self._window = window
         self._counters = counters
         self._marks: dict[tuple[str, str, bool], _Last] = {}  # the last is whether it is profd's
@@ -48,9 +50,12 @@ class CollectedMarks:
                 times = max(whole_number(parse_args(own.args).get("count")), 0)
             if not since <= at <= until:
                 continue
-            key = name, category, is_daemons or (name, category) in _CLIENTS_MARKS
+            if (name, category) == SKIPPED_UPDATE:
+                self.skips.append(at)
+            is_always_kept = is_daemons or (name, category) in _CLIENTS_MARKS
+            key = name, category, is_always_kept or category == COMPILE
             if not (last := self._marks.get(key)):
-                if not key[2] and len(self._marks) >= MAX_USER_MARKS:
+                if not is_always_kept and len(self._marks) >= MAX_USER_MARKS:
                     continue
                 last = self._marks[key] = _Last(at, own)
             last.times += times

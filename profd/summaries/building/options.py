@@ -14,6 +14,7 @@ class Options:
     host_window: Window = ALL_TIME  # for the counters of the host and its GPUs
     wanted: re.Pattern[str] | None = None  # these names are kept if there are too many
     keeps_every_step: bool = False
-    tid: int | None = None
+    tid: int | None = None  # only this thread's ranges; all threads' samples are kept
     track: int | None = None  # a task's, as the trace numbers it
     within: str | None = None  # only the samples that were taken in ranges of this name
+    only_training: bool = False  # leave out evaluation, checkpoints and compilation

@@ -6,7 +6,7 @@ import numpy as np
 
 from profd.events import Ending, TrackKind
 from profd.summaries.building import nesting
-from profd.summaries.building.intervals import Intervals, union
+from profd.summaries.building.intervals import Intervals, holds, union
 from profd.summaries.building.name_table import NameTable
 from profd.summaries.building.options import ALL_TIME, Options
 from profd.summaries.names import Name, Role, name_id, scope_ids
@@ -53,6 +53,11 @@ class Ranges:
         if options.track is not None:
             rows = take(rows, track_ids(rows) == options.track)
         self._use(rows)
+        self.left_out: Intervals = NO_ROWS, NO_ROWS  # the time that the options leave out
+        if options.only_training:
+            other_work = self.having(Role.NOT_TRAINING)
+            self.left_out = union(rows["start"][other_work], rows["stop"][other_work])
+            self._use(take(rows, ~holds(self.left_out, rows["start"])))
         self._adopt_autograd_threads()
         if options.tid is not None:
             self._use(take(self.rows, self.rows["tid"] == options.tid))
@@ -108,6 +113,10 @@ class Ranges:
 
     def name_of(self, number: int) -> Name:
         return self._names.names[number]
+
+    def names_having(self, roles: Role) -> set[str]:
+        numbers = np.flatnonzero(self._names.roles & roles.value).tolist()
+        return {self.name_of(number).name for number in numbers}
 
     def named(self, name: str) -> Integers:
         is_named = np.array([each.name == name for each in self._names.names])

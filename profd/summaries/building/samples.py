@@ -2,19 +2,17 @@
 
 import numpy as np
 
-from profd.events import RUNNING, Batch
-from profd.stacks import Stack
-from profd.summaries.building.intervals import Intervals
+from profd.events import RUNNABLE, RUNNING, Batch
+from profd.stacks import NOT_SAMPLED, Stack
+from profd.summaries.building.intervals import Intervals, holds
 from profd.summaries.building.options import Options
 from profd.summaries.tables import TableSet, reduce_runs, run_starts, runs
 from profd.trace.schema import task_track_id
 
 MAX_THREADS = 256  # of one process, whose last sample is kept
-_ENDING_SAMPLES = (
-    8  # a Python thread that is ending has no frames left; look back this far for some
-)
+_ENDING_SAMPLES = 8  # a Python thread that is ending has no frames left; look this far back
 _SAMPLE = np.dtype(
-    [("tid", "u4"), ("stack", "i4"), ("is_running", "?"), ("stop", "i8"), ("weight", "i8")]
+    [("tid", "u4"), ("stack", "i4"), ("is_running", "?"), ("is_runnable", "?"), ("stop", "i8"), ("weight", "i8")]
 )
 
 
@@ -41,30 +39,29 @@ class CollectedSamples:
         samples = np.empty(len(rows), _SAMPLE)
         samples["tid"] = rows["tid"]
         samples["stack"] = np.array(numbers)[rows["details"]]
-        samples["is_running"] = np.array([each == RUNNING for each in batch.labels])[rows["label"]]
+        for column, label in ("is_running", RUNNING), ("is_runnable", RUNNABLE):
+            samples[column] = np.array([each == label for each in batch.labels])[rows["label"]]
         samples["stop"] = np.minimum(rows["start"], until)
         weights = (rows["end"] / 1000).round().astype(np.int64) * 1000  # as a trace has them
         samples["weight"] = samples["stop"] - np.maximum(rows["start"] - weights, since)
         is_kept = (samples["weight"] > 0) & (samples["stack"] >= 0)
-        if options.tid is not None:
-            is_kept &= rows["tid"] == options.tid
         if options.track is not None:
             is_in_task = task_track_id(rows["task"].astype(np.int64)) == options.track
             is_kept &= is_in_task | ~samples["is_running"]
         self._samples += samples[is_kept].tobytes()
 
-    def write(self, tables: TableSet, pid: int, within: Intervals | None) -> list[Stack]:
-        """Leaves out the samples that were not taken `within`. Returns the others' stacks."""
+    def write(self, tables: TableSet, pid: int, within: Intervals | None, outside: Intervals) -> list[Stack]:
+        """Keeps the samples taken `within` and `outside` those times. Returns their stacks."""
         samples = np.frombuffer(self._samples, _SAMPLE)
         if within is not None:
-            begun = np.searchsorted(within[0], samples["stop"], "right")
-            samples = samples[begun > np.searchsorted(within[1], samples["stop"])]
+            samples = samples[holds(within, samples["stop"])]
+        samples = samples[~holds(outside, samples["stop"])]
         if not len(samples):
             return []
         stacks = list(self._stacks)
         ids = np.array([stack.id for stack in stacks], object)
 
-        keys = "tid", "stack", "is_running"
+        keys = "tid", "stack", "is_running", "is_runnable"
         by_stack = samples[np.lexsort([samples[key] for key in ("stop", *keys[::-1])])]
         table = {name: by_stack[name] for name in (*keys, "stop", "weight")}
         table["start"] = table["stop"] - table["weight"]
@@ -73,12 +70,14 @@ class CollectedSamples:
         table["stack"] = ids[table["stack"]]
         tables.add("samples", len(table["tid"]), process=pid, **table)
 
+        is_seen = np.array([stack.frames != (NOT_SAMPLED,) for stack in stacks])
+        samples = samples[is_seen[samples["stack"]]]
         by_time = samples[np.lexsort((samples["stop"], samples["tid"]))]
         last_rows = []
         for run in runs(by_time["tid"]):
             latest = by_time[run][-_ENDING_SAMPLES:][::-1].tolist()
             with_lines = [each for each in latest if stacks[each[1]].innermost_line]
-            tid, stack, is_running, at, _ = (with_lines or latest)[0]
-            last_rows.append((pid, tid, ids[stack], is_running, at, bool(with_lines)))
+            tid, stack, is_running, is_runnable, at, _ = (with_lines or latest)[0]
+            last_rows.append((pid, tid, ids[stack], is_running or is_runnable, at, bool(with_lines)))
         tables.add_rows("last_samples", sorted(last_rows, key=lambda row: row[4])[-MAX_THREADS:])
         return [stacks[number] for number in used]

@@ -13,14 +13,16 @@ from profd.summaries.tables import NO_SCOPE, UNKNOWN, Integers, SpanRole, TableS
 def _progress(ranges: Ranges, chosen: Integers) -> Integers:
     """When something last began or ended in each range.
 
-    For a step, or a range on a thread, that is anything on its thread. For a task's, its children.
+    For a step, an evaluation or a range on a thread, that is anything on its thread. For a task's,
+    it is its children. A garbage collection is no progress: a loop that polls has those too.
     """
     rows = ranges.rows
     moves = ranges.stop.copy()
     others = np.flatnonzero(rows["ending"] != Ending.FINISHED.value)
     moves[others] = rows["start"][others]
+    moves[ranges.having(Role.GC)] = np.iinfo(np.int64).min
     progress: Integers = rows["start"][chosen]
-    on_thread = (rows["track_kind"][chosen] == TrackKind.THREAD) | ranges.has(Role.STEP, chosen)
+    on_thread = (rows["track_kind"][chosen] == TrackKind.THREAD) | ranges.has(Role.STEP | Role.EVALUATION, chosen)
     if not on_thread.all():
         latest = np.append(rows["start"], 0)
         np.maximum.at(latest, ranges.parent, moves)
@@ -32,7 +34,7 @@ def _progress(ranges: Ranges, chosen: Integers) -> Integers:
         latest = np.full(len(tids), np.iinfo(np.int64).min)
         np.maximum.at(latest, numbers, np.maximum.reduceat(moves, firsts))
         progress[on_thread] = latest[np.searchsorted(tids, rows["tid"][chosen[on_thread]])]
-    return progress
+    return np.maximum(progress, rows["start"][chosen])
 
 
 def write_spans(
@@ -42,7 +44,7 @@ def write_spans(
     pieces = np.flatnonzero(ranges.is_piece)
     failures = np.flatnonzero(ranges.rows["ending"] == Ending.FAILED.value)
     failures = failures[np.argsort(ranges.stop[failures], kind="stable")[-MAX_FAILURES:]]
-    is_work = ranges.is_finished & ~ranges.has(Role.STEP | Role.ON_GPU)
+    is_work = ranges.is_finished & ~ranges.has(Role.STEP | Role.ON_GPU | Role.GC)
     last_end = ranges.stop.max(initial=np.iinfo(np.int64).min, where=is_work)
     latest = np.flatnonzero(is_work & (ranges.stop == last_end))[-1:]
 

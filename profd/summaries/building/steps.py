@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from profd.summaries.building.gpu_use import ProcessGpus
-from profd.summaries.building.intervals import Intervals, overlap, union
+from profd.summaries.building.intervals import overlap
+from profd.summaries.building.phases import Phases
+from profd.summaries.building.step_figures import StepFigures
 from profd.summaries.building.ranges import Ranges, track_ids
 from profd.summaries.names import STEPS, Role, loop_name, step_number_in
 from profd.summaries.tables import (
-    GPU_MAXIMA,
+    STEP_MAXIMA,
     STEP_SUMS,
     UNKNOWN,
     Integers,
@@ -33,15 +35,7 @@ SLOWEST_KEPT = 8
 _MAX_ROWS = 2000  # of one loop in a trace's summary; past that, iterations are grouped
 _MAX_REPEATED = 3  # ranges that are taken for loops, in a process with no steps
 _MIN_REPEATED_NS = 10**6  # the mean duration of such a range
-_NOT_A_LOOP = Role.DATA | Role.COMMUNICATION | Role.IDLE
-# Time that is in two of these counts for the first.
-_ROLES_OF_PHASES = {
-    "gc": Role.GC,
-    "data": Role.DATA,
-    "optimizer": Role.OPTIMIZER,
-    "backward": Role.BACKWARD | Role.LAYER_BACKWARD,
-    "forward": Role.FORWARD,
-}
+_NOT_A_LOOP = Role.DATA | Role.COMMUNICATION | Role.IDLE | Role.GC | Role.NOT_TRAINING
 
 
 class Loop(NamedTuple):
@@ -87,70 +81,68 @@ def _largest_repeated(ranges: Ranges) -> list[int]:
     return [each for each in largest if each and totals[each] > _MIN_REPEATED_NS * counts[each]]
 
 
-def _phases(ranges: Ranges, starts: Integers, stops: Integers, tid: int, waits: Intervals) -> Table:
-    """Splits the time of one thread's steps into phases that do not overlap."""
-    so_far = waits
-    phases = {"communication": (counted := overlap(starts, stops, waits))}
-    for phase, roles in _ROLES_OF_PHASES.items():
-        rows = ranges.having(roles)
-        parents = ranges.parent[rows].astype(np.int64)
-        rows = rows[
-            (ranges.rows["tid"][rows] == tid) & ((parents < 0) | ~ranges.has(roles, parents))
-        ]
-        if len(rows):
-            so_far = union(
-                np.append(so_far[0], ranges.start[rows]), np.append(so_far[1], ranges.stop[rows])
-            )
-            covered = overlap(starts, stops, so_far)
-            phases[phase], counted = covered - counted, covered
-    return phases
+class LoopWriter(NamedTuple):
+    """Writes the loops of one process in one trace."""
 
+    pid: int
+    ranges: Ranges
+    main_tid: int  # steps on a GPU get this thread, which launched them
+    on_cpu: Phases
+    on_gpu: Phases
+    figures: StepFigures
+    gpus: ProcessGpus | None
 
-def write_loop(
-    tables: TableSet,
-    pid: int,
-    ranges: Ranges,
-    loop: Loop,
-    main_tid: int,
-    waits_for_ranks: Intervals,
-    gpus: ProcessGpus | None,
-    keeps_every_step: bool,
-) -> None:
-    """Steps on a GPU get the thread `main_tid`, which launched them."""
-    needed = "name", "number", "start", "id", "tid", "task", "track_kind"
-    rows = {name: ranges.rows[name][loop.rows] for name in needed}
-    count = len(loop.rows)
-    starts, stops = ranges.start_in_trace(loop.rows), ranges.stop[loop.rows]
-    table = {
-        "number": rows["number"],
-        "start": rows["start"],
-        "duration": stops - rows["start"],
-        "gaps": np.zeros(count, np.int64),
-        "calls": ranges.is_finished[loop.rows].astype(np.int64),
-        "is_piece": ranges.is_piece[loop.rows] & (loop.kind is StepKind.STEP),
-        "tid": np.full(count, main_tid) if loop.kind is StepKind.GPU else rows["tid"],
-        "track": track_ids(rows),
-        "track_kind": rows["track_kind"],
-    }
-    if loop.kind is not StepKind.STEP:  # then no other trace has a row for the earlier part
-        starts = ranges.start[loop.rows]
-    if loop.kind in (StepKind.STEP, StepKind.NAMED):
-        table |= _phases(ranges, starts, stops, int(rows["tid"][-1]), waits_for_ranks)
-    else:
-        table["communication"] = overlap(starts, stops, waits_for_ranks)
-    numbers, places = np.unique(rows["name"], return_inverse=True)
-    names = [ranges.name_of(each).name for each in numbers.tolist()]
-    if loop.kind is StepKind.NAMED:
-        table["number"] = np.array(list(map(step_number_in, names)))[places]
-    if loop.kind is StepKind.STEP:
-        table["name"] = np.array(names, object)[places]
-        table["in_children"] = _time_in_children(ranges, loop.rows)
-        if gpus:
-            use = gpus.use_between(starts, stops)
-            table |= {name: values.round().astype(np.int64) for name, values in use.items()}
-            table |= {name: np.full(count, value) for name, value in gpus.facts.items()}
-    key = {"process": pid, "kind": loop.kind.value, "name": loop.name}
-    write_grouped(tables, key, table, count if keeps_every_step else _MAX_ROWS)
+    def write(self, tables: TableSet, loop: Loop, keeps_every_step: bool) -> None:
+        ranges, count = self.ranges, len(loop.rows)
+        needed = "name", "number", "start", "id", "tid", "task", "track_kind"
+        rows = {name: ranges.rows[name][loop.rows] for name in needed}
+        starts, stops = ranges.start_in_trace(loop.rows), ranges.stop[loop.rows]
+        if loop.kind is not StepKind.STEP:  # then no other trace has a row for the earlier part
+            starts = ranges.start[loop.rows]
+        table = {
+            "number": rows["number"],
+            "start": rows["start"],
+            "duration": stops - rows["start"],
+            "gaps": np.zeros(count, np.int64),
+            "calls": ranges.is_finished[loop.rows].astype(np.int64),
+            "is_piece": ranges.is_piece[loop.rows] & (loop.kind is StepKind.STEP),
+            "tid": rows["tid"],
+            "track": track_ids(rows),
+            "track_kind": rows["track_kind"],
+            **(self.on_gpu if loop.kind is StepKind.GPU else self.on_cpu).between(starts, stops),
+            **self.figures.resources(starts, stops),
+        }
+        if loop.kind is StepKind.GPU:
+            table |= self._of_gpu_steps(rows["number"], starts, stops)
+        else:
+            table |= self.figures.work(loop.rows)
+            table["skipped"] = self.figures.skipped(starts, stops)
+        numbers, places = np.unique(rows["name"], return_inverse=True)
+        names = [ranges.name_of(each).name for each in numbers.tolist()]
+        if loop.kind is StepKind.NAMED:
+            table["number"] = np.array(list(map(step_number_in, names)))[places]
+        if loop.kind is StepKind.STEP:
+            table["name"] = np.array(names, object)[places]
+            table["in_children"] = _time_in_children(ranges, loop.rows)
+            if self.gpus:
+                use = self.gpus.use_between(starts, stops)
+                table |= {name: values.round().astype(np.int64) for name, values in use.items()}
+                table |= {name: np.full(count, value) for name, value in self.gpus.facts.items()}
+        key = {"process": self.pid, "kind": loop.kind.value, "name": loop.name}
+        write_grouped(tables, key, table, count if keeps_every_step else _MAX_ROWS)
+
+    def _of_gpu_steps(self, numbers: Integers, starts: Integers, stops: Integers) -> Table:
+        """Each gets the work of the CPU's step with its number, or of the nearest in this trace."""
+        ranges = self.ranges
+        table = {
+            "tid": np.full(len(numbers), self.main_tid),
+            "dry": self.on_gpu.in_own_work(starts, stops, ranges.time_of(ranges.having(Role.GPU_DRY))),
+        }
+        if len(steps := ranges.finished(ranges.having(Role.STEP))):
+            steps = steps[np.argsort(ranges.rows["number"][steps])]
+            nearest = ranges.rows["number"][steps].searchsorted(numbers).clip(max=len(steps) - 1)
+            table |= self.figures.work(steps[nearest])
+        return table
 
 
 def _time_in_children(ranges: Ranges, steps: Integers) -> Integers:
@@ -194,7 +186,7 @@ def write_grouped(tables: TableSet, key: dict[str, Any], table: Table, max_rows:
     buckets, calls = np.unique(buckets_of(grouped["duration"][is_single[rest]]), return_counts=True)
     tables.add("step_histograms", len(calls), **key, bucket=buckets, calls=calls)
     grouped["stop"] = grouped["start"] + grouped["duration"] + grouped["gaps"]
-    sums, maxima = {"duration", "calls", *STEP_SUMS}, {"stop", *GPU_MAXIMA}
+    sums, maxima = {"duration", "calls", *STEP_SUMS}, {"stop", *STEP_MAXIMA}
     groups = reduce_runs(
         grouped, run_starts(bins[rest]), sums & grouped.keys(), maxima & grouped.keys()
     )

@@ -7,12 +7,21 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from profd import evidence
 from profd.summaries.merge import Merge
 from profd.summaries.tables import Floats, Integers, Window, runs
 from profd.trace.database import literal
 
-PROCESS_MEMORY = re.compile(r"rss|cuda\d+_allocated|gpu\d+_memory")
-_WITH_TREND = f"utilization|memory_used|power|temperature|sm_clock|cpu|{PROCESS_MEMORY.pattern}"
+GPU_MEMORY = re.compile(r"cuda\d+_allocated|gpu\d+_memory")  # of a process
+PLOTTED = re.compile(
+    f"utilization|memory_used|power|temperature|sm_clock|cpu|rss|{GPU_MEMORY.pattern}"
+)
+# Diagnosis compares these between two stretches of time.
+_COMPARED = (
+    *(evidence.CPU_THROTTLED, evidence.CPUS_ALLOWED, evidence.MAJOR_FAULTS, evidence.DISK_READ),
+    *(evidence.PRIVATE_MEMORY, evidence.RUN_QUEUE_DELAY, evidence.IO_PRESSURE),
+)
+_WITH_TREND = "|".join([PLOTTED.pattern, *_COMPARED])
 
 
 @dataclass
@@ -74,7 +83,7 @@ def read_levels(merge: Merge) -> Levels:
 
 
 def add_trends(merge: Merge, levels: Levels, lifetimes: dict[int, Window], points: int) -> None:
-    """Gives the counters that are plotted their means over `points` parts of each lifetime."""
+    """Gives the counters that are plotted or compared their means over `points` parts of each lifetime."""
     widths = {pid: max(last - first, 0) // points + 1 for pid, (first, last) in lifetimes.items()}
     merge.register(
         "lifetimes", "process origin width", [(p, lifetimes[p][0], w) for p, w in widths.items()]

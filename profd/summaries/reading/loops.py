@@ -10,12 +10,15 @@ import numpy as np
 from profd.summaries.building.steps import SLOWEST_KEPT, WARM_UP
 from profd.summaries.merge import Merge
 from profd.summaries.names import STEPS
-from profd.summaries.tables import PHASES, UNKNOWN, Floats, Integers, StepKind, Table, runs, take
+from profd.summaries.tables import NOT_TRAINING, STEP_FIGURES, UNKNOWN, Floats, Integers, StepKind, Table, reduce_runs, run_starts, runs, take
 from profd.summaries.timing import Timing
 
 GPU_STEPS = "step (on the GPU)"  # the key of the same steps, for as long as they lasted there
 _MAX_LOOPS = 8  # of one process; those with the most time are kept
 _ROWS_AT_ONCE = 250_000  # but a loop is always read whole
+_NEIGHBOURS = 32  # iterations, whose median is what is usual at that time
+_OUTLIER_FACTOR = 1.5  # times that median, for an iteration to be kept among the slowest
+_SUMS = ("calls", "duration", "training", *STEP_FIGURES)
 
 # Steps make one loop, whatever their names.
 _LOOP = f"""CASE kind WHEN '{StepKind.STEP.value}' THEN '{STEPS}'
@@ -29,24 +32,35 @@ class Iteration(NamedTuple):
     tid: int
     track: int
     track_kind: int  # a TrackKind
-    phases: tuple[int, ...]  # its time in each of PHASES
+    figures: dict[str, float]  # those of a row of `Loop.blocks`
+    usual: float  # the training time of those around it
+
+    @property
+    def end(self) -> int:
+        return self.start + self.duration
 
 
-_COLUMNS = Iteration._fields[:-1]
+_COLUMNS = Iteration._fields[:-2]
 
 
 @dataclass
 class Loop:
-    """The finished iterations of one process. For plots, neighbouring ones share a bin."""
+    """The finished iterations of one process.
+
+    For diagnosis, neighbouring ones share a row of `blocks`. It has their `start`, `stop`, first
+    `number` and greatest `memory`, and the sums of `calls`, `duration` and STEP_FIGURES. `training`
+    is the duration without NOT_TRAINING. For plots they share a bin, which lines up across ranks.
+    """
 
     name: str
     first: Iteration
     last: Iteration
     count: int
     warm_from: int  # when its warm-up ended, or 0 if it never did
-    timing: Timing  # after the warm-up, as are the next two
+    timing: Timing  # after the warm-up, as are the next three
+    blocks: Table
     typical: Iteration | None
-    slowest: list[Iteration]  # the slowest is the last
+    slowest: list[Iteration]  # those that stand out from their neighbours, in order of time
     shift: int  # a bin's key is its iterations' number, without this many bits
     keys: Integers
     sums: Floats  # each bin's count, time, and time spent waiting for other ranks
@@ -54,7 +68,7 @@ class Loop:
 
     @property
     def end(self) -> int:
-        return self.last.start + self.last.duration
+        return self.last.end
 
     @property
     def span(self) -> int:
@@ -69,6 +83,24 @@ class Loop:
         self.sums, self.longest = np.column_stack(sums), longest
 
 
+def _usual_nearby(times: Floats) -> Floats:
+    """The median around each iteration. Near a lasting change, it is that of the slower side."""
+    parts = max(len(times) // _NEIGHBOURS, 1)
+    size = len(times) // parts
+    medians = np.median(times[: parts * size].reshape(parts, size), axis=1)
+    padded = np.pad(medians, 1, "edge")
+    nearby: Floats = np.max([padded[:-2], medians, padded[2:]], axis=0)
+    return nearby[(np.arange(len(times)) // size).clip(max=parts - 1)]
+
+
+def _blocks(table: Table, points: int) -> Table:
+    count = len(table["start"])
+    columns = {name: table[name] for name in ("start", "number", "memory", *_SUMS)}
+    columns["stop"] = table["start"] + table["duration"] + table["gaps"]
+    starts = run_starts(np.arange(count) * points // max(count, 1))
+    return reduce_runs(columns, starts, _SUMS, ["stop", "memory"])
+
+
 def _loop_of(
     name: str, table: Table, grouped: dict[int, int], detail_from: int, points: int
 ) -> Loop:
@@ -77,9 +109,13 @@ def _loop_of(
     positions = calls.cumsum() - calls
     table["number"] = np.where(table["number"] == UNKNOWN, positions, table["number"])
 
+    table["training"] = (durations - sum(table[phase] for phase in NOT_TRAINING)).clip(0)
+    usual = _usual_nearby(table["training"] / calls)
+
     def iteration(row: int) -> Iteration:
-        values = [int(table[column][row]) for column in (*_COLUMNS, *PHASES)]
-        return Iteration._make([*values[: len(_COLUMNS)], tuple(values[len(_COLUMNS) :])])
+        values = [int(table[column][row]) for column in _COLUMNS]
+        figures = {name: float(table[name][row]) for name in _SUMS}
+        return Iteration._make([*values, figures, float(usual[row])])
 
     warm = np.flatnonzero((positions >= WARM_UP) & (calls == 1))
     timing = Timing.of(durations[warm])
@@ -89,7 +125,8 @@ def _loop_of(
         with_detail = warm[table["start"][warm] >= detail_from]
         choices = with_detail if len(with_detail) else warm
         typical = iteration(choices[np.abs(durations[choices] - timing.quantile(0.5)).argmin()])
-    slowest = warm[np.argsort(durations[warm], kind="stable")[-SLOWEST_KEPT:]]
+    slow = warm[durations[warm] > _OUTLIER_FACTOR * usual[warm]]
+    slowest = slow[np.argsort(usual[slow] - durations[slow])[: max(points, SLOWEST_KEPT)]]
 
     loop = Loop(
         STEPS if name == GPU_STEPS else name,
@@ -98,8 +135,9 @@ def _loop_of(
         int(calls.sum()),
         int(table["start"][warm[0]]) if len(warm) else 0,
         timing,
+        _blocks(take(table, slice(int(positions.searchsorted(WARM_UP)), None)), points),
         typical,
-        sorted(map(iteration, slowest.tolist())),
+        list(map(iteration, np.sort(slowest).tolist())),
         0,
         table["number"],
         np.column_stack([calls, durations, table["communication"]]).astype(np.float64),
@@ -119,7 +157,7 @@ def read_loops(
 
     A typical iteration is one from `detail_from` on if possible, since its trace is still there.
     """
-    finished = f"SELECT *, {_LOOP} AS loop FROM ({merge.steps(PHASES)}) WHERE calls > 0"
+    finished = f"SELECT *, {_LOOP} AS loop FROM ({merge.steps(STEP_FIGURES, ['memory'])}) WHERE calls > 0"
     numbered = merge.keep(
         "loops",
         f"""SELECT *, row_number() OVER (ORDER BY process, loop) - 1 AS loop_number FROM (
@@ -138,7 +176,7 @@ def read_loops(
     rows_so_far = np.cumsum([row_count for *_, row_count in loops], dtype=np.int64)
     for numbers in runs(rows_so_far // _ROWS_AT_ONCE):
         query = f"""
-            SELECT loop_number, calls, {", ".join((*_COLUMNS, *PHASES))}
+            SELECT loop_number, calls, gaps, memory, {", ".join((*_COLUMNS, *STEP_FIGURES))}
             FROM ({finished}) JOIN loops USING (process, loop)
             WHERE loop_number >= {numbers.start} AND loop_number < {numbers.stop}
                 AND process BETWEEN {loops[numbers.start][0]} AND {loops[numbers.stop - 1][0]}"""

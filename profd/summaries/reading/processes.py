@@ -1,6 +1,6 @@
 """Reads what is known of each process: its loops, its waits, and where it was at the end."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -105,6 +105,7 @@ class Span:
 class ProcessSummary:
     gpus: set[int] = field(default_factory=set)  # their pids on the joined timeline
     loops: dict[str, Loop] = field(default_factory=dict)
+    phases: Counter[str] = field(default_factory=Counter)  # ns, from its first step on if it has one
     for_data: dict[tuple[int, str], Wait] = field(default_factory=dict)  # by thread and name
     for_others: Wait = field(default_factory=Wait)
     gpu: GpuTimes = field(default_factory=GpuTimes)
@@ -142,6 +143,20 @@ class ProcessSummary:
         regular = (each for each in on_cpu if each.count >= _MIN_ITERATIONS or each.name == STEPS)
         return self.gpu_steps or max(regular, key=merit, default=None)
 
+    @property
+    def steps(self) -> Loop | None:
+        """Its main loop, if that is one of training steps."""
+        loop = self.main_loop
+        return loop if loop and is_step_like(loop.name) else None
+
+    @property
+    def first_step_at(self) -> int | None:
+        """When its first step began, even if that has not ended."""
+        starts = [span.began for span in self.unended if span.is_step]
+        if steps := self.steps:
+            starts.append(self.loops[steps.name].first.start)
+        return min(starts, default=None)
+
 
 Processes = defaultdict[int, ProcessSummary]
 
@@ -167,6 +182,16 @@ def add_work(merge: Merge, catalog: Catalog, processes: Processes) -> None:
         f"SELECT process, sum(calls) FROM ({merge.collectives}) GROUP BY 1"
     ):
         processes[pid].collectives = calls
+
+
+def add_phases(merge: Merge, processes: Processes) -> None:
+    """Call it when their loops and spans are known."""
+    firsts = [(pid, at) for pid, each in processes.items() if (at := each.first_step_at)]
+    merge.register("first_steps", "process first_step", firsts)
+    for pid, phase, total in merge.rows(f"""
+        SELECT process, name, sum(total) FROM ({merge.phases}) LEFT JOIN first_steps USING (process)
+        WHERE first_step IS NULL OR stop > first_step GROUP BY ALL"""):
+        processes[pid].phases[phase] = total
 
 
 def add_spans(merge: Merge, tree: ScopeTree, processes: Processes) -> None:

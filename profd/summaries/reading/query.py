@@ -17,6 +17,7 @@ class Query:
     counters: bool = False
     code: bool = False  # samples and call sites
     processes: bool = False  # each one's steps, waits, marks and end, and its counters' trends
+    by_thread: bool = False  # samples are kept apart by thread, which suits only a few processes
     every_step: bool = False  # steps that a summary has grouped are read from their traces
     exact_counters: bool = False  # so are the hosts' counters, where the window cuts a summary
 

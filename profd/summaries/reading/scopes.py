@@ -24,6 +24,11 @@ def regroup(scopes: Iterable[tuple[Scope, Timing]], key: Callable[[Scope], K]) -
     return dict(groups)
 
 
+def by_name(scopes: Scopes) -> dict[Name, Timing]:
+    """Adds up each name's timings, whatever ranges it ran within."""
+    return regroup(scopes.items(), lambda path: path[-1]._replace(op=""))
+
+
 def _gpu_use(columns: list[Any]) -> GpuUse:
     use = GpuUse(*columns)
     use.is_shared = bool(use.is_shared)

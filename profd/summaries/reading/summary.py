@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from profd.stacks import Frame, Stack
+from profd.stacks import Frame, Stack, ThreadState
 from profd.summaries.merge import Merge
 from profd.summaries.reading import counters
 from profd.summaries.reading.arrivals import Lateness, read_lateness
@@ -16,11 +16,13 @@ from profd.summaries.reading.processes import (
     Mark,
     Processes,
     ProcessSummary,
+    add_phases,
     add_spans,
     add_work,
 )
 from profd.summaries.reading.query import Group, Query
-from profd.summaries.reading.scopes import Scopes, ScopeTree, read_scopes
+from profd.summaries.reading.scopes import Scopes, ScopeTree, read_scopes, regroup
+from profd.summaries.reading.threads import register_leading_threads
 from profd.trace.catalog import Catalog
 
 _MAX_POINTS = 400  # in a plot of one process
@@ -31,8 +33,14 @@ _MAX_TOTAL_POINTS = 40_000  # shared among the processes, to bound memory
 class Sampled(NamedTuple):
     group: Group
     stack: Stack
-    is_running: bool
-    is_main_thread: bool
+    state: ThreadState
+    is_leading: bool  # its thread leads the work of its job; see threads.py
+    thread: tuple[int, int] | None  # the process and the tid, if the query was `by_thread`
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it is a helper's wait, which costs the job nothing."""
+        return self.state is ThreadState.WAITING and not self.is_leading
 
 
 @dataclass
@@ -42,26 +50,32 @@ class Summary:
     scopes: dict[Group, Scopes] = field(default_factory=dict)
     levels: counters.Levels = field(default_factory=dict)
     samples: Counter[Sampled] = field(default_factory=Counter)
+    last_seen: dict[Sampled, int] = field(default_factory=dict)  # if the query was `by_thread`
     call_sites: dict[str, Frame] = field(default_factory=dict)  # by a range's name
     processes: Processes = field(default_factory=lambda: defaultdict(ProcessSummary))
     lateness: dict[int, Lateness] = field(default_factory=dict)  # by process
+
+    @property
+    def all_scopes(self) -> Scopes:
+        """Each scope's timings, over all jobs or ranks."""
+        every = (item for scopes in self.scopes.values() for item in scopes.items())
+        return regroup(every, lambda path: path)
 
 
 def register_groups(merge: Merge, catalog: Catalog, query: Query) -> list[Group]:
     """Creates the table `groups`, whose column `in_group` is an index into the result."""
     groups: dict[Group, int] = {}
     rows = [
-        (pid, groups.setdefault(query.group_of(process), len(groups)), catalog.own_pids[pid])
+        (pid, groups.setdefault(query.group_of(process), len(groups)))
         for pid, process in catalog.processes.items()
     ]
-    merge.register("groups", "process in_group main_tid", rows)
+    merge.register("groups", "process in_group", rows)
     return list(groups)
 
 
 def read(
-    merge: Merge, catalog: Catalog, query: Query, with_source: bool, tid: int | None = None
+    merge: Merge, catalog: Catalog, query: Query, with_source: bool
 ) -> Summary:
-    """With a `tid`, only that thread's samples count."""
     summary, groups = Summary(), register_groups(merge, catalog, query)
     call_sites: dict[str, str] = {}
     if query.scopes:
@@ -74,7 +88,7 @@ def read(
     if query.processes:
         _add_processes(summary, merge, catalog, query)
     if query.code:
-        _add_code(summary, merge, query, groups, call_sites, with_source, tid)
+        _add_code(summary, merge, catalog, query, groups, call_sites, with_source)
     return summary
 
 
@@ -89,6 +103,7 @@ def _add_processes(summary: Summary, merge: Merge, catalog: Catalog, query: Quer
     detail_from = {pid: file.span()[1] for file in deleted for pid in file.pids.values()}
     for pid, key, loop in read_loops(merge, detail_from, points):
         summary.processes[pid].loops[key] = loop
+    add_phases(merge, summary.processes)
     add_work(merge, catalog, summary.processes)
 
     # A job that is restarted numbers its collectives anew.
@@ -109,16 +124,22 @@ def _add_processes(summary: Summary, merge: Merge, catalog: Catalog, query: Quer
 def _add_code(
     summary: Summary,
     merge: Merge,
+    catalog: Catalog,
     query: Query,
     groups: list[Group],
     call_sites: dict[str, str],
     with_source: bool,
-    tid: int | None,
 ) -> None:
     """Adds all that refers to a stack, so that the stacks are read once."""
+    samples = merge.samples()
+    register_leading_threads(merge, catalog)
     weights = merge.rows(f"""
-        SELECT stack, in_group, is_running, tid = main_tid, sum(weight)
-        FROM ({merge.samples()}) JOIN groups USING (process) WHERE tid = {tid or "tid"}
+        SELECT stack, in_group,
+            CASE WHEN is_running THEN {ThreadState.RUNNING:d}
+                WHEN is_runnable THEN {ThreadState.RUNNABLE:d} ELSE {ThreadState.WAITING:d} END,
+            leads IS NOT NULL, {"(process, tid)" if query.by_thread else "NULL"},
+            sum(weight), max(stop)
+        FROM ({samples}) JOIN groups USING (process) LEFT JOIN leading_threads USING (process, tid)
         GROUP BY ALL ORDER BY ALL""")
     last_samples, marks = [], []
     if query.processes:
@@ -131,8 +152,11 @@ def _add_code(
     ids = {row[0] for rows in (weights, last_samples, marks) for row in rows}
     stacks = merge.stacks(ids.union(call_sites.values()), with_source)
 
-    for id, group, is_running, is_main_thread, weight in weights:
-        summary.samples[Sampled(groups[group], stacks[id], is_running, is_main_thread)] = weight
+    for id, group, state, is_leading, thread, weight, stop in weights:
+        sampled = Sampled(groups[group], stacks[id], ThreadState(state), is_leading, thread)
+        summary.samples[sampled] = weight
+        if query.by_thread:
+            summary.last_seen[sampled] = stop
     summary.call_sites = {name: stacks[id].frames[-1] for name, id in call_sites.items()}
     for id, pid, own_tid, at, is_running in last_samples:
         summary.processes[pid].last_samples[own_tid] = LastSample(at, is_running, stacks[id])

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import profd
-from profd.analysis.advice import hangs
+from profd.diagnosis.checks import hangs
 from tests.support.analysis import checks, only_finding, served_host
 from tests.support.host import Host, until
 

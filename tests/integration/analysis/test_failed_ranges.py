@@ -2,8 +2,9 @@
 
 import pytest
 
-from profd.analysis.advice import advise, hangs
-from profd.analysis.engine import open_engine
+from profd.diagnosis.advice import advise
+from profd.diagnosis.checks import hangs
+from profd.summaries.engine import open_engine
 from profd.analysis.inputs import Filters, open_catalog
 from profd.trace.reader import open_reader
 from tests.support.frames import send_ranges
@@ -56,7 +57,7 @@ def test_the_released_client_reports_an_exception_by_its_arg_alone(host, daemon)
 
 @pytest.mark.parametrize("error", ["0.01", '"none"'])
 def test_an_arg_named_error_does_not_hide_a_hang(host, daemon, monkeypatch, error):
-    monkeypatch.setattr(hangs, "_LEAST_SILENCE", 10**8)
+    monkeypatch.setattr(hangs, "_MIN_SILENCE", 10**8)
     host.start("failures/hangs_after_error_args", error).reached()
     paths = []
 

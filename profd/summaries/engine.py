@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import Executor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -30,7 +30,7 @@ from profd.trace.loader import open_loader
 log = logging.getLogger(__name__)
 
 _MAX_KEPT_WINDOWS = 2  # whose events stay in memory: a finding compares two, several times
-_OF_ONE_PROCESS = Query(code=True)
+_OF_A_FEW_PROCESSES = Query(code=True, by_thread=True)
 
 
 class QueryEngine:
@@ -39,15 +39,16 @@ class QueryEngine:
     def __init__(self, catalog: SummaryCatalog, store: PartStore, with_source: bool) -> None:
         self._coverage = Coverage(catalog, store)
         self.catalog = self._coverage.catalog
+        self.windows = self._coverage.windows
         self.notes: list[str] = []  # what has been said of the answers' limits
         self._store = store
         self._with_source = with_source
-        self._events: dict[tuple[int, Window], list[tuple[TraceFile, list[Batch]]]] = {}
+        self._events: dict[tuple[frozenset[int], Window], list[tuple[TraceFile, list[Batch]]]] = {}
 
     def summarize(self, query: Query) -> Summary:
         """Answers a query about the whole selection."""
         self._say(self._coverage.describe_widening())
-        return self._read(self.catalog, query, self._coverage.windows)
+        return self._read(self.catalog, query, self.windows)
 
     def each_step(self, query: Query) -> Iterator[tuple[Group, Name, Timing]]:
         """Yields each numbered step of each of the query's groups."""
@@ -58,7 +59,7 @@ class QueryEngine:
 
     def merged(self, query: Query) -> AbstractContextManager[Merge | None]:
         """Gives the tables that `summarize` reads, or None if no file could be read."""
-        return self._merged(self.catalog, query, self._coverage.windows)
+        return self._merged(self.catalog, query, self.windows)
 
     def _say(self, warning: str | None) -> None:
         if warning and warning not in self.notes:
@@ -66,10 +67,10 @@ class QueryEngine:
             log.warning("%s", warning)
 
     def _read(
-        self, catalog: SummaryCatalog, query: Query, windows: Windows, tid: int | None = None
+        self, catalog: SummaryCatalog, query: Query, windows: Windows
     ) -> Summary:
         with self._merged(catalog, query, windows) as merge:
-            return read(merge, catalog, query, self._with_source, tid) if merge else Summary()
+            return read(merge, catalog, query, self._with_source) if merge else Summary()
 
     @contextmanager
     def _merged(
@@ -86,61 +87,56 @@ class QueryEngine:
         with open_database() as (database, _):
             yield Merge(database, parts, windows, query.wanted)
 
-    def _files_of(self, pid: int, window: Window) -> list[TraceFile]:
-        return [
-            replace(file, pids={own: pid})
-            for file in self.catalog.files
-            for own, joined in file.pids.items()
-            if joined == pid
-            and file.span()[1] >= window[0]
-            and file.presence(own).first <= window[1]
-        ]
+    def _files_of(self, pids: Collection[int], window: Window) -> list[TraceFile]:
+        found = []
+        for file in self.catalog.files:
+            chosen = {own: pid for own, pid in file.pids.items() if pid in pids}
+            if (
+                any(file.presence(own).first <= window[1] for own in chosen)
+                and file.span()[1] >= window[0]
+            ):
+                found.append(replace(file, pids=chosen))
+        return found
 
-    def has_detail(self, pid: int, window: Window) -> bool:
-        """Whether the process's traces of that time are all still there, as `focus` needs."""
-        return all(file.has_detail for file in self._files_of(pid, window))
+    def has_detail(self, pids: Collection[int], window: Window) -> bool:
+        """Whether the processes' traces of that time are all still there, as `focus` needs."""
+        return all(file.has_detail for file in self._files_of(pids, window))
 
-    def of_process(self, pid: int, tid: int | None, window: Window | None = None) -> Summary:
-        """One process's ranges, and one thread's samples, from the summaries alone.
+    def of_processes(self, pids: Collection[int], window: Window | None = None) -> Summary:
+        """The ranges and samples of a few processes, from the summaries alone.
 
         With a `window` it has only samples, whose share in it is estimated.
         """
-        catalog = self.catalog.with_files(self._files_of(pid, window or ALL_TIME))
+        catalog = self.catalog.with_files(self._files_of(pids, window or ALL_TIME))
         if not window:
-            return self._read(catalog, _OF_ONE_PROCESS, self._coverage.windows, tid)
-        query = replace(_OF_ONE_PROCESS, scopes=False)
-        return self._read(catalog, query, Windows({pid: window}, {pid: window}), tid)
+            return self._read(catalog, _OF_A_FEW_PROCESSES, self.windows)
+        windows = dict.fromkeys(pids, window)
+        query = replace(_OF_A_FEW_PROCESSES, scopes=False)
+        return self._read(catalog, query, Windows(windows, windows))
 
-    def focus(
-        self,
-        pid: int,
-        window: Window,
-        tid: int | None,
-        track: int | None = None,
-        within: str | None = None,
-    ) -> Summary:
-        """Summarizes one thread or task in a window, from the traces that overlap it."""
+    def focus(self, pids: Collection[int], options: Options) -> Summary:
+        """Summarizes a few processes in the options' window, from the traces that overlap it."""
+        window = options.window
+        key = frozenset(pids), window
         with open_loader() as loader:
-            if (pid, window) not in self._events:
+            if key not in self._events:
                 if len(self._events) >= _MAX_KEPT_WINDOWS:
                     del self._events[next(iter(self._events))]
-                self._events[pid, window] = [
+                self._events[key] = [
                     (file, list(read_batches(loader, file, on_clock_of(file, window))))
-                    for file in self._files_of(pid, window)
+                    for file in self._files_of(pids, window)
                     if file.has_detail
                 ]
             parts = []
-            for file, batches in self._events[pid, window]:
-                own_window = window[0] - file.shift, window[1] - file.shift
-                options = Options(own_window, tid=tid, track=track, within=within)
-                data = to_parquet(
-                    loader.database, loader.scratch, summary_of(file, batches, options)
-                )
+            for file, batches in self._events[key]:
+                own = replace(options, window=(window[0] - file.shift, window[1] - file.shift))
+                data = to_parquet(loader.database, loader.scratch, summary_of(file, batches, own))
                 parts.append(Part(*self._store.write(data), [file]))
             if not parts:
                 return Summary()
-            merge = Merge(loader.database, parts, Windows({pid: window}, {pid: window}))
-            return read(merge, self.catalog, _OF_ONE_PROCESS, self._with_source)
+            windows = dict.fromkeys(pids, window)
+            merge = Merge(loader.database, parts, Windows(windows, windows))
+            return read(merge, self.catalog, _OF_A_FEW_PROCESSES, self._with_source)
 
 
 @contextmanager

@@ -1,0 +1,114 @@
+"""Runs every check on every job, and leaves one finding for each incident."""
+
+from collections.abc import Callable, Iterator
+
+from profd.diagnosis.checks import (
+    compilation,
+    crashes,
+    expensive,
+    gpus,
+    hangs,
+    losses,
+    memory,
+    phases,
+    starvation,
+    steps,
+    stragglers,
+    updates,
+    waiting,
+)
+from profd.diagnosis.job import QUERY, Finding, Job, jobs_in
+from profd.evidence import RUN_QUEUE_DELAY
+from profd.summaries.engine import QueryEngine
+from profd.summaries.reading.summary import Summary
+
+# Every value of a finding's `check`.
+CHECKS = (
+    *("hang", "crash", "slowdown", "recompilation", "cpu_starved", "throttling", "straggler"),
+    *("input_bound", "slow_step", "slow_start", "skipped_updates", "communication"),
+    *("launch_bound", "gpu_idle", "expensive_operation", "memory_growth", "data_loss"),
+)
+
+# Causes come before what they may explain.
+_IN_ORDER: tuple[Callable[[Job], Iterator[Finding]], ...] = (
+    *(hangs.hang, losses.vanished, crashes.crash, gpus.gpu_faults),
+    *(compilation.recompilation, steps.slowdown, starvation.cpu_starved, gpus.throttling),
+    *(stragglers.straggler, waiting.input_bound, phases.garbage_collection, phases.planned_work),
+    *(steps.slow_step, phases.slow_start, updates.skipped_updates, waiting.communication),
+    *(gpus.launch_bound, gpus.gpu_idle, expensive.expensive_operation),
+    *(memory.memory_growth, losses.data_loss),
+)
+
+_STALLS = {"recompilation", "cpu_starved", "straggler", "input_bound", "slowdown", "slow_step"}
+# A finding is left out if earlier ones of these checks cost at least half as much as it does.
+_EXPLAINED_BY = {
+    "slowdown": {"recompilation"},
+    "straggler": {"recompilation", "cpu_starved", "throttling", "slowdown"},
+    "input_bound": {"cpu_starved", "straggler"},
+    "slow_step": {"recompilation", "cpu_starved", "straggler", "slowdown"},
+    "communication": _STALLS,
+    "launch_bound": _STALLS,
+    "gpu_idle": _STALLS | {"launch_bound", "communication"},
+    "expensive_operation": _STALLS,
+}
+_ONCE_FOR_A_JOB = ("cpu_starved", "input_bound", "communication")
+_ENDINGS = ("hang", "crash")
+
+
+def _is_explained(finding: Finding, earlier: list[Finding]) -> bool:
+    """`earlier` are the findings so far about its job."""
+    check, facts = finding.check, finding.evidence
+    checks = {each.check for each in earlier}
+    if check in _ONCE_FOR_A_JOB and check in checks:
+        return True
+    if check == "straggler" and any(each.check == check and each.evidence["pid"] == facts["pid"] for each in earlier):
+        return True
+    if check == "memory_growth":  # a compiler keeps all that it has made
+        was_killed = any(each.evidence.get("out_of_memory") and each.evidence["pid"] == facts["pid"] for each in earlier)
+        return was_killed or "recompilation" in checks
+    causes = _EXPLAINED_BY.get(check, set())
+    if check == "slow_step":
+        causes = causes | {"input_bound"} if facts["phase"] == "data" else causes
+        causes = set() if facts["phase"] in ("checkpoint", "evaluation") else causes
+    return sum(each.cost for each in earlier if each.check in causes) >= finding.cost / 2 > 0
+
+
+def _rank(finding: Finding) -> tuple[int, float]:
+    """Hangs and deaths come first, and then the most costly."""
+    if finding.check in _ENDINGS:
+        return _ENDINGS.index(finding.check), 0
+    return len(_ENDINGS) + (finding.check == "data_loss"), -finding.cost
+
+
+def advise(engine: QueryEngine, summary: Summary | None = None) -> list[Finding]:
+    """`summary` is the answer to QUERY, if the caller has it already."""
+    findings: list[Finding] = []
+    for job in jobs_in(engine, summary or engine.summarize(QUERY)):
+        # A job's finding may have named its throttled GPU, whose own turn comes last.
+        named = {each.evidence["uuid"] for each in findings if each.check == "throttling"}
+        own: list[Finding] = []
+        for finding in (each for check in _IN_ORDER for each in check(job)):
+            is_named = finding.check == "throttling" and finding.evidence["uuid"] in named
+            if not is_named and not _is_explained(finding, own):
+                own.append(finding)
+        findings += own
+    return sorted(findings, key=_rank)
+
+
+def describe_limits(engine: QueryEngine, summary: Summary) -> str:
+    """Says what was checked and what could not be, for when there is no finding."""
+    jobs = [job for job in jobs_in(engine, summary) if job.group is not None]
+    has_torch = any(job.has_torch for job in jobs)
+    no_steps = "too few steps" if has_torch else "no steps; `--torch` or profd.step() marks them"
+    topics = {
+        "hangs and deaths": None,
+        "step times and phases": None if any(loop.timing.count >= 16 for job in jobs for loop in job.loops.values()) else no_steps,
+        "lines of code": None if summary.samples else "no samples",
+        "memory": None if any(name == "rss" for _, name in summary.levels) else "not recorded",
+        "CPU contention": None if any(name == RUN_QUEUE_DELAY for _, name in summary.levels) else "not recorded",
+        "GPUs": None if any(each.uuid for each in engine.catalog.processes.values()) else "no counters",
+    }
+    text = f"checked {', '.join(topic for topic, why in topics.items() if not why)}"
+    if missing := [f"{topic} ({why})" for topic, why in topics.items() if why]:
+        text += f"; could not check {', '.join(missing)}"
+    return text

@@ -1,0 +1,160 @@
+"""Processes that died: each first cause, with the deaths and waits that followed from it."""
+
+import re
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from profd import evidence
+from profd.diagnosis.checks.memory import describe_rate, host_growth
+from profd.diagnosis.deaths import ASKED_TO_END, BY_WATCHDOG, Death, death_of, outline
+from profd.diagnosis.job import Finding, Job
+from profd.diagnosis.lines import Place, evidence_of, lines_of
+from profd.diagnosis.stillness import Stillness, stillness_of
+from profd.diagnosis.waits import LATELY, waits_for_another
+from profd.diagnosis.wording import SECOND, and_others, listed, nested, seconds, took, when
+from profd.summaries.building.marks import EXCEPTION, EXITED
+from profd.text import count
+from profd.units import about_size
+
+_MAX_CAUSES = 3
+_MAX_RANGES = 8  # the innermost, of those that it was in
+_MAX_VICTIMS_TEXT = 100  # characters of how a victim died
+# With these a launcher or a pool only repeats what befell its workers.
+_LAUNCHERS_ERRORS = (
+    *("ChildFailedError", "SignalException", "ProcessExitedException", "ProcessRaisedException"),
+    *("BrokenProcessPool", "CalledProcessError"),
+)
+# What a process says when another has gone, or never came.
+_OF_ANOTHER = re.compile(
+    r"connection ?(closed|reset|refused)|broken ?pipe|EOFError|DataLoader worker \(pid|/gloo/|"
+    r"remote process exited|collective operation timeout|DistNetworkError",
+    re.I,
+)
+
+
+@dataclass
+class _Incident:
+    cause: Death
+    alike: list[Death] = field(default_factory=list)
+    victims: list[Death] = field(default_factory=list)
+
+
+def waiting_parent(job: Job, pid: int) -> Stillness | None:
+    """If this process ended badly, and its parent has waited for it in one place since."""
+    marks, end = job.summary.processes[pid].marks, job.lifetime(pid)[1]
+    if (parent := job.parents.get(pid)) is None or not marks.keys() & {EXITED, EXCEPTION}:
+        return None
+    seen = job.summary.processes[parent].last_samples.get(job.main_tid(parent))
+    if not seen or seen.at < end + LATELY or not waits_for_another(seen.stack):
+        return None
+    still = stillness_of(job, parent)
+    return still if still and still.since < end + LATELY else None
+
+
+def _is_launchers(death: Death) -> bool:
+    return death.facts.get("error") in _LAUNCHERS_ERRORS
+
+
+def _may_follow(job: Job, death: Death, deaths: list[Death]) -> bool:
+    """Whether it is how a process ends when another one has died."""
+    if _is_launchers(death) or death.how == BY_WATCHDOG or _OF_ANOTHER.search(death.how):
+        return True
+    if death.facts.get("code") and any(death.pid in job.ancestors(each.pid) for each in deaths):
+        return True
+    return death.facts.get("signal") in ASKED_TO_END or death.facts.get("error") == "KeyboardInterrupt"
+
+
+def _is_plain_kill(death: Death) -> bool:
+    return death.facts.get("signal") == signal.SIGKILL and not death.facts.get("out_of_memory")
+
+
+def _noticed_at(death: Death) -> int:
+    """The daemon hears of a kill a moment after the victim's peers do."""
+    number = death.facts.get("signal")
+    return death.at - SECOND * bool(number and number not in ASKED_TO_END)
+
+
+def _likeness(death: Death) -> tuple[object, ...]:
+    """The same error on the same line, whatever its numbers."""
+    line = lines_of(death.stack)[-1][:3] if death.stack and not death.sampled_at else None
+    return re.sub(r"[0-9]+", "", death.how) if "error" in death.facts else death.how, line
+
+
+def _incidents(job: Job, deaths: list[Death]) -> list[_Incident]:
+    first_at = min(map(_noticed_at, deaths))
+
+    def follows(death: Death) -> bool:
+        """A launcher kills those that do not end when it asks."""
+        is_late_kill = _is_plain_kill(death) and _noticed_at(death) > first_at + SECOND
+        return is_late_kill or _may_follow(job, death, deaths)
+
+    incidents: list[_Incident] = []
+    for death in sorted(deaths, key=lambda each: (follows(each), _is_launchers(each), _noticed_at(each))):
+        same = next((each for each in incidents if _likeness(each.cause) == _likeness(death)), None)
+        earlier = [each for each in incidents if job.ran_together(each.cause.pid, death.pid) and each.cause.at < death.at + LATELY]
+        if same:
+            same.alike.append(death)
+        elif earlier and follows(death):
+            earlier[0].victims.append(death)
+        else:
+            incidents.append(_Incident(death))
+    return sorted(incidents, key=lambda each: _noticed_at(each.cause))
+
+
+def _describe_victims(job: Job, victims: list[Death]) -> str:
+    by_end: dict[str, list[str]] = {}
+    for death in sorted(victims, key=lambda each: each.at):
+        how = f"ended with {death.facts['error']}" if _is_launchers(death) else death.how
+        if len(how) > _MAX_VICTIMS_TEXT:
+            how = f"ended with {death.facts.get('error')}"
+        by_end.setdefault(how.rstrip("."), []).append(job.who(death.pid))
+    parts = (f"{listed(names)}{' each' * (len(names) > 1)} {how}" for how, names in by_end.items())
+    return f" As a result, {'; '.join(parts)}." if victims else ""
+
+
+def _describe(job: Job, incident: _Incident, more: int) -> Finding:
+    death, pid = incident.cause, incident.cause.pid
+    ranges, memory = outline(death.spans[-_MAX_RANGES:]), job.last_of(pid, evidence.RSS)
+    message = f"At {when(death.at)}, {job.who(pid)} {death.how.rstrip('.')}."
+    message += f" It was in {nested(ranges)}." if ranges else ""
+    if memory and death.facts.get("signal") == signal.SIGKILL:
+        message += f" It had {about_size(memory)} of memory."
+    suggestion, victims = death.suggestion, [each.pid for each in incident.victims]
+    if death.facts.get("out_of_memory") and (growth := host_growth(job, pid)):
+        message += f" That had been growing by {describe_rate(job, growth)}."
+        suggestion = "A higher limit only puts this off. Look for what each step keeps, such as a list of tensors."
+    message += and_others(len(incident.alike)) + _describe_victims(job, incident.victims)
+    cost = None
+    if parent := waiting_parent(job, pid):
+        cost = seconds(waited := parent.until - death.at)
+        message += (
+            f" Its parent, {job.who(parent.pid)}, has waited for it for {took(waited)} since, in "
+            f"{Place.of(parent.stack)}."
+        )
+        victims.append(parent.pid)
+    if more:
+        message += f" The job had {count(more, 'more death')} of other kinds."
+    return job.finding(
+        "crash",
+        pid,
+        message,
+        death.where(job),
+        suggestion,
+        time=seconds(death.at),
+        ranges=ranges,
+        stack=evidence_of(death.stack),
+        rss_bytes=memory,
+        victims=[job.catalog.own_pids[each] for each in dict.fromkeys(victims)],
+        cost_s=cost,
+        **death.facts,
+    )
+
+
+def crash(job: Job) -> Iterator[Finding]:
+    pids = job.pids if job.group is not None else []
+    found = (death_of(job, pid, even_if_handled=bool(waiting_parent(job, pid))) for pid in pids)
+    if deaths := list(filter(None, found)):
+        incidents = _incidents(job, deaths)
+        for number, incident in enumerate(incidents[:_MAX_CAUSES], 1):
+            yield _describe(job, incident, (len(incidents) - number) * (number == _MAX_CAUSES))

@@ -1,0 +1,239 @@
+"""Ranges that stopped making progress, and what they wait for."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from profd.diagnosis.checks.collectives import absent_from, blame_absent, mismatch, ranks_at
+from profd.diagnosis.checks.crashes import waiting_parent
+from profd.diagnosis.checks.standstill import FIND_WHAT, standstill
+from profd.diagnosis.deaths import death_of, outline
+from profd.diagnosis.job import Finding, Job
+from profd.diagnosis.lines import Place, evidence_of
+from profd.diagnosis.stillness import is_in_training_loop, is_resting
+from profd.diagnosis.waits import (
+    Holder,
+    describe_holder,
+    describe_other_threads,
+    holder_of,
+    is_blocked,
+    waits_for_another,
+)
+from profd.diagnosis.wording import SECOND, and_others, nested, seconds, took, when
+from profd.evidence import CHECKPOINT, COMPILE, EVALUATION
+from profd.gpu_names import LAUNCH, Work
+from profd.summaries.names import is_communication, is_idle, is_step_like, loop_name
+from profd.summaries.reading.processes import LastSample, Span
+from profd.summaries.reading.scopes import regroup
+
+_MIN_SILENCE = 5 * SECOND
+_SILENCE_OF_A_FIRST_CALL = 60 * SECOND
+_FACTOR = 10  # times the p90 of the range's name
+_MIN_CALLS = 3  # of a name, for it to have a usual time
+_MAX_FINDINGS = 3
+_MAX_RANGES = 8  # the innermost, of those that it is in
+# The categories of the ranges that may be a program's last when it has finished training.
+_AFTER_A_STEP = ("optimizer", "synchronize", "communication", "data", LAUNCH, CHECKPOINT, EVALUATION)
+
+
+@dataclass(frozen=True)
+class Stall:
+    span: Span
+    around: list[Span]  # with itself
+    usual: float | None
+    seen: LastSample | None
+    has_calls_queued: bool = False  # on a GPU, with no end seen
+    may_be_over: bool = False  # it is in a step that has had no work, and so may be no step at all
+
+
+class _Stalls:
+    """Finds the ranges of one job that have been open for too long."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        spans = (s for _, process in job.processes for s in (*process.unended, *process.failures))
+        self._bad_calls = Counter(loop_name(s.path[-1]) for s in spans if s.work is not Work.LAUNCH)
+        # Each of the others stands beside a range of its name.
+        on_cpu = (item for item in job.scopes.items() if item[0][-1].work is Work.CPU)
+        self._timings = regroup(on_cpu, lambda path: loop_name(path[-1]))
+
+    def _limits(self, span: Span) -> tuple[float, float] | None:
+        """A long time for its name and too long a one, by the calls that ended well."""
+        name = loop_name(span.path[-1])
+        timing = self._timings.get(name)
+        if not timing or (calls := timing.count - self._bad_calls[name]) < _MIN_CALLS:
+            return None
+        usual = timing.nth(int(0.9 * calls))
+        return usual, max(_MIN_SILENCE, _FACTOR * usual, 1.5 * timing.nth(calls))
+
+    def _open_at_the_end(self, pid: int) -> list[Span]:
+        """A range whose end was lost stops long before its process does."""
+        job, process = self._job, self._job.summary.processes[pid]
+        last = job.lifetime(pid)[1]
+        if death := death_of(job, pid):
+            return list({span.key: span for span in (*death.spans, *process.unended)}.values())
+        still_open = [span for span in process.unended if not span.is_unfinished]
+        if not still_open or not job.catalog.last_files[pid].is_partial:
+            return [span for span in still_open if span.stop > last - _MIN_SILENCE]
+        # A file gets its pieces only when it is finished. What it has not ended is open still.
+        files = (f for f in job.catalog.files if not f.is_partial and pid in f.pids.values())
+        cut = max((file.span()[1] for file in files), default=last)
+        moved = process.last_range.stop if process.last_range else 0
+        return [
+            replace(span, stop=last, progress=max(span.progress, moved))
+            for span in still_open
+            if span.stop > cut - _MIN_SILENCE
+        ]
+
+    def of(self, pid: int) -> Iterator[Stall]:
+        """On each thread or task only the innermost range is judged."""
+        tracks: defaultdict[tuple[int, int], list[Span]] = defaultdict(list)
+        launches = []
+        for span in sorted(self._open_at_the_end(pid), key=lambda span: span.began):
+            name = span.path[-1]
+            is_of_thread = span.is_on_thread or name.category in ("step", EVALUATION)
+            if span.work is Work.LAUNCH:
+                launches.append(span)
+            elif span.work is not Work.GPU:
+                tracks[span.tid, -1 if is_of_thread or is_communication(name) else span.track].append(span)
+        if stall := self._of_launches(pid, launches):
+            yield stall
+        for (tid, track), spans in tracks.items():
+            seen = self._job.summary.processes[pid].last_samples.get(tid) if track < 0 else None
+            if stall := self._of_track(spans, seen):
+                yield replace(stall, has_calls_queued=bool(launches))
+
+    def _of_launches(self, pid: int, launches: list[Span]) -> Stall | None:
+        """A call on a GPU stays open until the program reads its end, which an idle one never does.
+
+        So it counts as stuck only if some rank has not launched it.
+        """
+        process = self._job.summary.processes[pid]
+        moved = process.last_range.stop if process.last_range else 0
+        for span in launches:
+            if absent_from(self._job, span, {pid}):
+                usual, limit = self._limits(span) or (None, _SILENCE_OF_A_FIRST_CALL)
+                is_stuck = span.silence >= limit + process.gpu_backlog and span.stop - moved >= _MIN_SILENCE
+                return Stall(span, [span], usual, None) if is_stuck else None
+        return None
+
+    def _of_track(self, spans: list[Span], seen: LastSample | None) -> Stall | None:
+        calls = [s for s in spans if not s.is_on_thread and is_communication(s.path[-1])]
+        span = calls[0] if calls else spans[-1]  # later collectives queue behind the first
+        name, process = span.path[-1], self._job.summary.processes[span.pid]
+        if is_idle(name) and not any(is_step_like(s.path[-1].name) for s in spans):
+            return None
+        if name.category == COMPILE and seen and waits_for_another(seen.stack):
+            return None  # the compiler's own processes may need minutes
+        is_wait = is_communication(name) or name.category == "synchronize"
+        if not (limits := self._limits(span)) and not is_wait and not (seen and is_blocked(seen)):
+            return None
+        usual, limit = limits or (None, _SILENCE_OF_A_FIRST_CALL)
+        if span.silence < limit + process.gpu_backlog:
+            return None
+        may_be_over = self._may_be_over(span, seen)
+        if may_be_over and span.silence < (math.inf if seen and is_resting(seen) else _SILENCE_OF_A_FIRST_CALL):
+            return None
+        return Stall(span, spans, usual, seen, may_be_over=may_be_over)
+
+    def _may_be_over(self, span: Span, seen: LastSample | None) -> bool:
+        """A step is open after the last update, and an evaluation after its last batch."""
+        last_range = self._job.summary.processes[span.pid].last_range
+        last = last_range and last_range.path[-1].category
+        if span.path[-1].category != EVALUATION and not (span.is_step and last in _AFTER_A_STEP):
+            return False
+        if seen and seen.is_running and last != "synchronize":  # it may be waiting for its GPU
+            return False
+        return not (seen and is_in_training_loop(self._job, seen.stack))
+
+
+def _advice(job: Job, stall: Stall, seen: LastSample | None) -> str:
+    span = stall.span
+    # Autograd's own thread spins for the one that called backward.
+    waits_for_gpu = span.path[-1].name.endswith("backward") or (seen and seen.is_running)
+    if is_communication(span.path[-1]) or (stall.has_calls_queued and waits_for_gpu):
+        sizes = [s.args.get("group_size") for s in job.summary.processes[span.pid].unended]
+        size = max((each for each in sizes if isinstance(each, int)), default=0)
+        if (present := len(ranks_at(job, span))) < size:
+            return f"These traces have only {present} of its {size} ranks. Add the other hosts' traces."
+        return "No rank is missing from the call. Check that they all gave it the same sizes, and check the network."
+    if seen and seen.is_running:
+        advice = "It was using the CPU, so look for a loop that does not end."
+        has_gpu = bool(job.summary.processes[span.pid].gpu.backward)
+        return advice + " A thread that waits for a GPU does so too: then a kernel does not end." * has_gpu
+    return FIND_WHAT + " That step has done no work: if training had ended, this is no fault." * stall.may_be_over
+
+
+def _describe(job: Job, alike: list[Stall], holder: Holder | None) -> Finding:
+    stall = max(alike, key=lambda each: each.span.silence)
+    span, ranges = stall.span, outline(stall.around[-_MAX_RANGES:])
+    seen = holder.seen if holder else stall.seen
+    message = (
+        f"{job.who(span.pid)} made no progress in {nested(ranges)} for "
+        f"{took(span.silence)}, from {when(span.progress)}."
+    )
+    message += f" That usually takes under {took(stall.usual)}." if stall.usual else ""
+    message += and_others(len({each.span.pid for each in alike}) - 1)
+    if holder:
+        message += describe_holder(job, span.pid, holder)
+    elif not is_communication(span.path[-1]):
+        message += describe_other_threads(job, span.pid, span.tid)
+    return job.finding(
+        "hang",
+        holder.pid if holder else span.pid,
+        message,
+        Place.of(seen.stack) if seen else job.site_of(span.path[-1].name),
+        _advice(job, stall, seen),
+        time=seconds(span.progress),
+        stuck_s=seconds(span.silence),
+        cost_s=seconds(span.silence),
+        ranges=ranges,
+        stack=evidence_of(seen and seen.stack),
+    )
+
+
+def _group_alike(stalls: list[Stall]) -> list[list[Stall]]:
+    """The longest comes first."""
+    alike: defaultdict[tuple[object, ...], list[Stall]] = defaultdict(list)
+    for stall in sorted(stalls, key=lambda each: -each.span.silence):
+        args = stall.span.args
+        alike[stall.span.path[-1], repr(args.get("group")), repr(args.get("sequence"))].append(stall)
+    return list(alike.values())
+
+
+def _of_absent_ranks(job: Job, stalls: list[Stall]) -> tuple[list[Finding], set[int]]:
+    """Also returns the processes whose stalls those findings explain."""
+    in_collectives = {stall.span.pid for stall in stalls if is_communication(stall.span.path[-1])}
+    blocked = [(each, absent) for each in _group_alike(stalls) if (absent := absent_from(job, each[0].span, in_collectives))]
+    explained = {pid for each, absent in blocked for pid in (*absent, *(s.span.pid for s in each))}
+    # A rank that waits in another collective is a victim too, unless they all wait for one another.
+    causes = [(each, [pid for pid in absent if pid not in in_collectives]) for each, absent in blocked]
+    findings: dict[int, Finding] = {}
+    for waiting, absent in [each for each in causes if each[1]] or blocked[:1]:
+        if absent[0] not in findings:
+            findings[absent[0]] = blame_absent(job, [stall.span for stall in waiting], absent)
+    return list(findings.values()), explained
+
+
+def hang(job: Job) -> Iterator[Finding]:
+    if job.group is None:
+        return
+    finder = _Stalls(job)
+    stalls = [stall for pid in job.pids for stall in finder.of(pid)]
+    if found := mismatch(job):
+        findings, explained = [found[0]], found[1]
+    elif stalls:
+        findings, explained = _of_absent_ranks(job, stalls)
+    else:
+        yield from standstill(job, _SILENCE_OF_A_FIRST_CALL)
+        return
+    yield from findings
+    # A parent that waits for a dead child is that one's victim, and a stuck rank's workers are its.
+    waiting = {still.pid for pid in job.pids if (still := waiting_parent(job, pid))}
+    family = explained | {each for pid in explained for each in (*job.ancestors(pid), *job.descendants(pid))}
+    stalls = [each for each in stalls if each.span.pid not in family | waiting]
+    holders = {each.span.key: holder_of(job, each.span.pid, each.span.tid) for each in stalls}
+    held = {(each.pid, each.tid) for each in holders.values() if each}
+    rest = _group_alike([each for each in stalls if (each.span.pid, each.span.tid) not in held])
+    yield from (_describe(job, each, holders[each[0].span.key]) for each in rest[:_MAX_FINDINGS])

@@ -1,0 +1,190 @@
+"""Steps that became slower and stayed so, and single steps that took far too long."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from profd.diagnosis import detect
+from profd.diagnosis.compare import Comparison, Kind
+from profd.diagnosis.follow import cause_of
+from profd.diagnosis.job import Finding, Job
+from profd.diagnosis.period import Period
+from profd.diagnosis.wording import SECOND, change, iterations, quoted, seconds, took, when
+from profd.events import TrackKind
+from profd.summaries.names import is_step_like
+from profd.summaries.reading.loops import Iteration, Loop
+from profd.summaries.tables import NOT_TRAINING
+
+PLANNED_SHARE = 0.25  # of the time, which planned work may take before it is a finding
+_MIN_COST = SECOND // 2
+_MIN_SPIKES_SHARE = 0.02  # of the loop's time
+_ALWAYS_COSTLY = 30 * SECOND
+# A slowdown that has ended must have lasted this long, and have cost this share or _ALWAYS_COSTLY.
+_MIN_PASSING_TIME = 5 * SECOND
+_MIN_PASSING_SHARE = 0.1
+_MOST = 0.5
+_EPOCH_START = "start DataLoader"  # a range
+
+_FOR_A_SLOWDOWN = "See what that line does now that it did not before, and do less of it, or less often."
+_FOR_A_TREND = "Look there for something that grows with each step, such as a list that is read whole."
+_FOR_A_STEP = "Unless that is planned, move it off the step's path."
+_FOR_A_REQUEST = "In an event loop, a line that blocks holds up every task, whatever its range."
+
+
+class _Slowed(NamedTuple):
+    pid: int
+    loop: Loop
+    slowdown: detect.Slowdown
+
+    def gain(self, column: str) -> float:
+        blocks, slowdown = self.loop.blocks, self.slowdown
+        good, bad = (blocks[column][rows].sum() / blocks["calls"][rows].sum() for rows in (slowdown.good, slowdown.bad))
+        return float(bad - good)
+
+    @property
+    def own_gain(self) -> float:
+        return self.gain("training") - self.gain("communication")
+
+
+def _matters(loop: Loop, slowdown: detect.Slowdown) -> bool:
+    if not slowdown.has_ended:
+        return slowdown.cost >= _MIN_COST
+    length = loop.blocks["stop"][slowdown.last] - loop.blocks["start"][slowdown.onset]
+    return bool(length >= _MIN_PASSING_TIME) and slowdown.cost >= min(_MIN_PASSING_SHARE * loop.span, _ALWAYS_COSTLY)
+
+
+def slowdown(job: Job) -> Iterator[Finding]:
+    """Ranks slow down together, so the one whose own work grew the most is examined."""
+    by_process = [
+        [_Slowed(pid, loop, each) for each in detect.slowdowns(loop) if _matters(loop, each)]
+        for pid, loop in job.loops.items()
+        if loop.last.track_kind != TrackKind.TASK  # concurrent requests slow one another
+    ]
+    if not (by_process := [each for each in by_process if each]):
+        return
+    by_process.sort(key=lambda each: -each[0].own_gain)
+    for slowed in by_process[0]:
+        pid, loop, found = slowed
+        bad, good = (Period.of_blocks(job, pid, loop, rows) for rows in (found.bad, found.good))
+        comparison = Comparison(bad, good, bad.time - good.time)
+        # Batches that are sorted by length come and go.
+        is_by_design = found.has_ended and comparison.find(Kind.INPUTS)
+        if comparison.excess > 0 and not is_by_design and not comparison.may_be_the_machine:
+            yield _describe_slowdown(job, slowed, comparison, [each[0] for each in by_process[1:]])
+            return
+
+
+def _describe_slowdown(job: Job, slowed: _Slowed, comparison: Comparison, others: list[_Slowed]) -> Finding:
+    (pid, loop, found), cause = slowed, cause_of(comparison)
+    before, after, blocks = comparison.good.time, comparison.bad.time, loop.blocks
+    step, at = int(blocks["number"][found.onset]), int(blocks["start"][found.onset])
+    about = "about " * bool(found.is_gradual or blocks["calls"][found.onset] > 1)
+    noun = "step" if is_step_like(loop.name) else "number"
+    message = f"From {about}{noun} {step}, at {when(at)}, the {iterations(loop)} of {job.who(pid)} "
+    message += "gradually came to take" if found.is_gradual else "took"
+    message += f" {change(before, after)}: {took(after)}, against {took(before)} before."
+    if found.has_ended:
+        message += f" That ended at {when(int(blocks['stop'][found.last]))}."
+    message += f" It cost {took(found.cost)}. {cause.text}"
+    check = cause.check or "slowdown"
+    waiting = [each for each in others if each.gain("communication") >= _MOST * comparison.excess]
+    if waiting and check != "communication":
+        message += " The other ranks waited for it."
+        check = "straggler" if check in ("slowdown", "input_bound") else check
+    figures = {
+        "step": step,
+        "time": seconds(at),
+        "before_s": seconds(before),
+        "after_s": seconds(after),
+        "change_percent": round(100 * (after / max(before, 1) - 1), 1),
+        "gradual": found.is_gradual,
+        "cost_s": seconds(found.cost),
+        "share": round(found.cost / loop.span, 3),
+        "steps": loop.count,
+    }
+    if check in ("input_bound", "communication"):
+        figures["waited_s"] = figures["cost_s"]
+    if check == "straggler":
+        process, late = job.summary.processes[pid], job.summary.lateness.get(pid)
+        figures |= {"collectives": process.collectives, "late_count": late.count if late else 0}
+    remedy = cause.remedy or (_FOR_A_TREND if found.is_gradual else _FOR_A_SLOWDOWN)
+    return job.finding(check, pid, message, cause.where, remedy, **figures | cause.evidence)
+
+
+def own_spikes(job: Job, pid: int) -> list[Iteration]:
+    """Leaves out a last step, which holds whatever the program does before it ends."""
+    process, loop = job.summary.processes[pid], job.loops[pid]
+    has_own_track = loop.last.track_kind == TrackKind.OWN  # as profd.step() gives it
+    is_over = has_own_track and not any(span.is_step for span in process.unended)
+    is_over |= any(span.began == loop.last.start for span in process.failures)
+    return [step for step in detect.spikes(loop) if not (is_over and step.start == loop.last.start)]
+
+
+def _is_a_wait_for_a_peer(job: Job, pid: int, step: Iteration) -> bool:
+    """Whether another rank's own work held it up. That is judged where it was done."""
+    waited = step.figures["communication"]
+    if waited < _MOST * detect.excess_of(step):
+        return False
+    for peer, loop in job.loops.items():
+        for other in loop.slowest if peer != pid else ():
+            is_then = abs(other.number - step.number) <= 1 or (other.start < step.end and step.start < other.end)
+            if is_then and other.duration - other.figures["communication"] - other.usual >= _MOST * waited:
+                return True
+    return False
+
+
+def _are_costly(loop: Loop, slow: list[Iteration]) -> bool:
+    lost = sum(map(detect.excess_of, slow))
+    if period := detect.period_of(slow):  # so it is planned, though no range says so
+        return lost / len(slow) >= PLANNED_SHARE * period * float(np.median([s.usual for s in slow]))
+    return lost >= max(_MIN_COST, min(_MIN_SPIKES_SHARE * loop.span, _ALWAYS_COSTLY))
+
+
+def slow_step(job: Job) -> Iterator[Finding]:
+    found = []
+    for pid, loop in job.loops.items():
+        slow = [each for each in own_spikes(job, pid) if not _is_a_wait_for_a_peer(job, pid, each)]
+        if slow and _are_costly(loop, slow):
+            found.append((pid, loop, slow))
+    if not found:
+        return
+    pid, loop, slow = max(
+        found, key=lambda each: sum(detect.excess_of(s) - s.figures["communication"] for s in each[2])
+    )
+    worst = max(slow, key=detect.excess_of)
+    bad, good = (Period.of_step(job, pid, each) for each in (worst, loop.typical or loop.last))
+    comparison = Comparison(bad, good, max(bad.time - good.time, detect.excess_of(worst)))
+    cost = sum(map(detect.excess_of, slow))
+    starts_an_epoch = any(name.name == _EPOCH_START for name in bad.ranges)
+    if starts_an_epoch and comparison.find(Kind.PHASE, "data") and cost < PLANNED_SHARE * loop.span:
+        return
+    yield _describe_spikes(job, loop, slow, worst, comparison)
+
+
+def _describe_spikes(job: Job, loop: Loop, slow: list[Iteration], worst: Iteration, comparison: Comparison) -> Finding:
+    pid, cause = comparison.bad.pid, cause_of(comparison)
+    cost, is_step = sum(map(detect.excess_of, slow)), is_step_like(loop.name)
+    what = f"Step {worst.number}" if is_step else f"A {quoted(loop.name)}"
+    message = f"{what} of {job.who(pid)}, at {when(worst.start)}, took {took(worst.duration)}"
+    if (other_work := sum(worst.figures[phase] for phase in NOT_TRAINING)) >= _MIN_COST:
+        message += f", of which {took(other_work)} was planned work"
+    message += f"; a normal one takes {took(worst.usual)}. {cause.text}"
+    if period := detect.period_of(slow):
+        message += f" That recurs every {period:,} {iterations(loop)}, and cost {took(cost)} in all."
+    elif len(slow) > 1:
+        message += f" In all {len(slow):,} of its {loop.count:,} were slow, which cost {took(cost)}."
+    remedy = cause.remedy or (_FOR_A_STEP if is_step else _FOR_A_REQUEST)
+    if comparison.bad.has_trace:
+        margin = int(worst.usual)
+        remedy += f" To see it: {job.view_command(pid, worst.start - 2 * margin, worst.end + margin)}"
+    figures = {
+        "step": worst.number,
+        "time": seconds(worst.start),
+        "duration_s": seconds(worst.duration),
+        "normal_s": seconds(worst.usual),
+        "count": len(slow),
+        "cost_s": seconds(cost),
+        "phase": phase.name if (phase := comparison.find(Kind.PHASE, share=_MOST)) else None,
+    }
+    return job.finding("slow_step", pid, message, cause.where, remedy, **figures | cause.evidence)

@@ -1,0 +1,139 @@
+"""Steps that wait all along: for data, or for other ranks."""
+
+from collections.abc import Iterator
+
+from profd.diagnosis.follow import FOR_COMMUNICATION
+from profd.diagnosis.job import Finding, Job, weights_of
+from profd.diagnosis.waits import follow_data
+from profd.diagnosis.wording import SECOND, and_others, iterations, quoted, seconds, took
+from profd.summaries.names import is_communication, is_data
+from profd.summaries.reading.processes import Wait
+from profd.summaries.reading.summary import Sampled
+from profd.summaries.tables import NOT_TRAINING
+
+_MIN_SHARE = 0.2  # of the training time
+_MIN_TIME = SECOND // 2
+_MIN_SAMPLED_TIME = 2 * SECOND
+_MIN_WAITS = 5
+_WORKERS_START = "start DataLoader"  # a range
+_KEEP_WORKERS = "Its workers start anew for each epoch: set persistent_workers=True. "
+
+
+def _cost_of(job: Job, pid: int, phase: str, wait: Wait, excused: float = 0) -> tuple[float, float]:
+    """Returns the phase's time and its share of training, or zeros if that does not matter."""
+    phases, loop = job.summary.processes[pid].phases, job.loops[pid]
+    span = max(loop.span - sum(int(loop.blocks[each].sum()) for each in NOT_TRAINING), 1)
+    # The longest wait is start-up or one slow step.
+    steady = min(wait.steady, phases[phase]) - excused
+    matters = wait.count >= _MIN_WAITS and steady >= max(_MIN_TIME, _MIN_SHARE * span)
+    return (phases[phase], min(phases[phase] / span, 1)) if matters else (0, 0)
+
+
+def _data_waits(job: Job, pid: int) -> dict[str, Wait]:
+    waits = job.summary.processes[pid].for_data.items()
+    return {name: wait for (tid, name), wait in waits if tid == job.main_tid(pid)}
+
+
+def _together(waits: list[Wait]) -> Wait:
+    longest = max((each.longest for each in waits), default=0)
+    return Wait(sum(each.count for each in waits), sum(each.total for each in waits), longest)
+
+
+def input_bound(job: Job) -> Iterator[Finding]:
+    if not any(map(is_data, job.names)):
+        yield from _input_bound_by_samples(job)
+        return
+    costs = {pid: _cost_of(job, pid, "data", _together(list(_data_waits(job, pid).values()))) for pid in job.loops}
+    if not (costs := {pid: cost for pid, cost in costs.items() if cost[0]}):
+        return
+    pid = max(costs, key=lambda each: costs[each][1])
+    (time, share), loop, waits = costs[pid], job.loops[pid], _data_waits(job, pid)
+    name = max(waits, key=lambda each: waits[each].total)
+    cause = follow_data(job, pid, (loop.warm_from or loop.first.start, loop.end), name)
+    starts = waits.get(_WORKERS_START, Wait())
+    restarts_matter = starts.count > 1 and starts.steady >= _MIN_SHARE * time
+    yield job.finding(
+        cause.check or "input_bound",
+        pid,
+        f"{job.who(pid)} spent {share:.0%} of its training time waiting for data, in {quoted(name)}: "
+        f"{took(time)} over {loop.count:,} {iterations(loop)}.{and_others(len(costs) - 1)} {cause.text}".strip(),
+        cause.where,
+        _KEEP_WORKERS * restarts_matter + (cause.remedy or ""),
+        range=name,
+        share=round(share, 3),
+        waited_s=seconds(time),
+        cost_s=seconds(time),
+        steps=loop.count,
+        **cause.evidence,
+    )
+
+
+def _is_in_a_loader(sampled: Sampled) -> bool:
+    frames = sampled.stack.frames
+    return not _is_a_workers(sampled) and any(
+        each.file.endswith("data/dataloader.py") and each.function.endswith("__next__") for each in frames
+    )
+
+
+def _is_a_workers(sampled: Sampled) -> bool:
+    return any(frame.function == "_worker_loop" for frame in sampled.stack.frames)
+
+
+def _input_bound_by_samples(job: Job) -> Iterator[Finding]:
+    """For a job with no ranges of its waits, as without the PyTorch integration."""
+    in_loader = weights_of(job.summary, lambda each: each.group == job.group and _is_in_a_loader(each))
+    if in_loader.total() < _MIN_SAMPLED_TIME:
+        return
+    # Its workers may come and go, so it is among those that lived the longest.
+    pids = sorted(job.pids, key=lambda pid: job.lifetime(pid)[0] - job.lifetime(pid)[1])[:16]
+    waits: dict[int, int] = {}
+    for sampled, weight in job.engine.of_processes(pids).samples.items():
+        if sampled.thread and sampled.thread[1] == job.main_tid(sampled.thread[0]) and _is_in_a_loader(sampled):
+            waits[sampled.thread[0]] = waits.get(sampled.thread[0], 0) + weight
+    pid = max(waits, key=waits.__getitem__, default=job.pids[0])
+    time, (first, last) = waits.get(pid, 0), job.lifetime(pid)
+    if time >= max(_MIN_SAMPLED_TIME, _MIN_SHARE * (last - first)):
+        cause, share = follow_data(job, pid, (first, last), None), time / (last - first)
+        yield job.finding(
+            cause.check or "input_bound",
+            pid,
+            f"Samples find {job.who(pid)} waiting for its DataLoader {share:.0%} of the time: "
+            f"{took(time)}. {cause.text}".strip(),
+            cause.where,
+            cause.remedy or "",
+            share=round(share, 3),
+            waited_s=seconds(time),
+            cost_s=seconds(time),
+            **cause.evidence,
+        )
+
+
+def other_work_of(job: Job, pid: int) -> int:
+    """Its time in evaluation and the like, in which the other ranks may wait for it."""
+    return sum(job.summary.processes[pid].phases[each] for each in (*NOT_TRAINING, "gc"))
+
+
+def communication(job: Job) -> Iterator[Finding]:
+    most_other_work = max((other_work_of(job, pid) for pid in job.loops), default=0)
+    costs = {
+        pid: _cost_of(job, pid, "communication", job.summary.processes[pid].for_others, most_other_work - other_work_of(job, pid))
+        for pid in job.loops
+    }
+    if not costs or not min(costs.values())[0]:  # then some rank is late, and the rest wait for it
+        return
+    pid = min(costs, key=costs.__getitem__)  # what even this one waits is the network's
+    (time, share), loop = costs[pid], job.loops[pid]
+    name = max(filter(is_communication, job.names), key=lambda each: job.names[each].total)
+    yield job.finding(
+        "communication",
+        pid,
+        f"{job.who(pid)} spent {share:.0%} of its training time in communication that no work "
+        f"overlapped: {took(time)} over {loop.count:,} {iterations(loop)}." + and_others(len(costs) - 1),
+        f"{quoted(name)} takes the most; `profctl stats --by rank` compares the ranks",
+        FOR_COMMUNICATION,
+        range=name.name,
+        share=round(share, 3),
+        waited_s=seconds(time),
+        cost_s=seconds(time),
+        steps=loop.count,
+    )

@@ -1,0 +1,230 @@
+"""One job as diagnosis sees it, and the findings that are made about it."""
+
+import math
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from profd.diagnosis.lines import Place, at_line, is_own, telling_line
+from profd.diagnosis.wording import SECOND, quoted
+from profd.stacks import Source, Stack
+from profd.summaries.building.options import Options
+from profd.summaries.engine import QueryEngine
+from profd.summaries.names import Name
+from profd.summaries.reading.loops import Loop
+from profd.summaries.reading.processes import ProcessSummary
+from profd.summaries.reading.query import Group, Query
+from profd.summaries.reading.scopes import Scopes, by_name
+from profd.summaries.reading.summary import Sampled, Summary
+from profd.summaries.tables import Window
+from profd.summaries.timing import Timing
+from profd.trace.catalog import Catalog
+
+QUERY = Query(group_by="job", counters=True, code=True, processes=True)
+MAX_DETAIL = 30 * SECOND  # of traces are read for one look at some steps
+_MAX_NAMED_TRACES = 3  # in a command that a finding suggests
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    message: str
+    where: str
+    suggestion: str
+    evidence: dict[str, Any]
+
+    @property
+    def cost(self) -> float:
+        """In seconds; 0 if no time can be put on it."""
+        return self.evidence.get("cost_s") or 0
+
+    def as_row(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+def weights_of(summary: Summary, test: Callable[[Sampled], object]) -> Counter[Stack]:
+    """Adds up the samples that pass, by stack."""
+    weights: Counter[Stack] = Counter()
+    for sampled, weight in summary.samples.items():
+        if test(sampled):
+            weights[sampled.stack] += weight
+    return weights
+
+
+def _parents_in(catalog: Catalog) -> dict[int, int]:
+    """By pid on the joined timeline. A pid that was used again stands for its latest user then."""
+    by_own_pid: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
+    parents = {}
+    for pid, process in sorted(
+        catalog.processes.items(), key=lambda item: (item[1].started or 0, catalog.own_pids[item[0]])
+    ):
+        if users := by_own_pid.get((process.host, process.parent or 0)):
+            parents[pid] = users[-1]
+        by_own_pid[process.host, catalog.own_pids[pid]].append(pid)
+    return parents
+
+
+@dataclass
+class Job:
+    """A job, a process that has none, or all the hosts and GPUs. Pids are the joined timeline's."""
+
+    engine: QueryEngine
+    summary: Summary  # of all the jobs
+    group: Group  # None for the hosts and GPUs
+    pids: list[int]
+    parents: dict[int, int]  # of all the jobs' processes
+    _samples: dict[int, Summary] = field(default_factory=dict)
+
+    @property
+    def catalog(self) -> Catalog:
+        return self.engine.catalog
+
+    @property
+    def scopes(self) -> Scopes:
+        return self.summary.scopes.get(self.group, {})
+
+    @cached_property
+    def names(self) -> dict[Name, Timing]:
+        return by_name(self.scopes)
+
+    @property
+    def processes(self) -> Iterator[tuple[int, ProcessSummary]]:
+        return ((pid, self.summary.processes[pid]) for pid in self.pids)
+
+    @cached_property
+    def loops(self) -> dict[int, Loop]:
+        """Each process's main loop. Where some take steps, the others only help."""
+        steps = {pid: loop for pid, process in self.processes if (loop := process.steps)}
+        return steps or {pid: loop for pid, each in self.processes if (loop := each.main_loop)}
+
+    @property
+    def gpus(self) -> Iterator[tuple[int, ProcessSummary]]:
+        """Where programs were asked about, only those that they used."""
+        used = {gpu for process in self.summary.processes.values() for gpu in process.gpus}
+        is_any = not self.catalog.selection.names_programs
+        for pid, process in self.processes:
+            if self.catalog.processes[pid].uuid and (is_any or pid in used):
+                yield pid, process
+
+    @cached_property
+    def has_torch(self) -> bool:
+        """Whether the PyTorch integration recorded it. Older traces have no versions."""
+        versions = (dict(self.catalog.processes[pid].versions) for pid in self.pids)
+        categories = {name.category for name in self.names}
+        return any("torch" in each for each in versions) or {"backward", "optimizer"} <= categories
+
+    def lifetime(self, pid: int) -> Window:
+        """As much of it as the answer covers."""
+        presence, (since, until) = self.catalog.presence[pid], self.engine.windows.events[pid]
+        return max(presence.first, since), min(presence.last, until)
+
+    @cached_property
+    def window(self) -> Window:
+        firsts, lasts = zip(*map(self.lifetime, self.pids), strict=True)
+        return min(firsts), max(lasts)
+
+    def ancestors(self, pid: int) -> list[int]:
+        """The nearest comes first."""
+        found = []
+        while pid in self.parents:
+            found.append(pid := self.parents[pid])
+        return found
+
+    def descendants(self, pid: int) -> list[int]:
+        return [each for each in self.parents if pid in self.ancestors(each)]
+
+    def is_loader_worker(self, pid: int) -> bool:
+        return self.catalog.processes[pid].name.startswith("DataLoader worker")
+
+    def host_of(self, pid: int) -> int | None:
+        host = self.catalog.processes[pid].host
+        stand_ins = (each for each in self.catalog.processes.values() if not each.is_program)
+        return next((each.pid for each in stand_ins if each.host == host and not each.uuid), None)
+
+    def ran_together(self, a: int, b: int) -> bool:
+        """In one attempt of the job. Across hosts, their times may not show it."""
+        catalog, processes = self.catalog, self.summary.processes
+        one, other = catalog.presence[a], catalog.presence[b]
+        is_apart = catalog.processes[a].host != catalog.processes[b].host
+        if is_apart and processes[a].entered and processes[b].entered:
+            return processes[a].attempt == processes[b].attempt
+        return one.first < other.last and other.first < one.last
+
+    def mean_of(self, pid: int | None, counter: str, window: Window) -> float | None:
+        level = self.summary.levels.get((pid or 0, counter))
+        mean = level.trend.mean_over(window) if level and level.trend else math.nan
+        return None if math.isnan(mean) else mean
+
+    def last_of(self, pid: int | None, counter: str) -> float | None:
+        level = self.summary.levels.get((pid or 0, counter))
+        return level.last if level else None
+
+    def source_of(self, file: str) -> Source | None:
+        frames = (frame for each in self.summary.samples for frame in each.stack.frames)
+        return next((each.source for each in frames if each.file == file and each.source), None)
+
+    def samples_of(self, pid: int) -> Summary:
+        """All of one process's samples, by thread, from the summaries."""
+        if pid not in self._samples:
+            self._samples[pid] = self.engine.of_processes([pid], self.engine.windows.events[pid])
+        return self._samples[pid]
+
+    def look_at(self, pids: Collection[int], options: Options) -> Summary:
+        """Summarizes some processes in a window. With their traces gone, it has only samples."""
+        if self.engine.has_detail(pids, options.window):
+            return self.engine.focus(pids, options)
+        return self.engine.of_processes(pids, options.window)
+
+    def place_within(self, pid: int, name: str, window: Window) -> Place | None:
+        """The line that took most of the time in ranges of this name, near the window's end."""
+        window = max(window[0], window[1] - MAX_DETAIL), window[1]
+        if not self.engine.has_detail([pid], window):
+            return None
+        thread = pid, self.main_tid(pid)
+        summary = self.engine.focus([pid], Options(window, tid=thread[1], within=name))
+        found = telling_line(weights_of(summary, lambda sampled: sampled.thread == thread))
+        return found[0] if found else None
+
+    def main_tid(self, pid: int) -> int:
+        """The thread of its main loop, or else its first."""
+        loop = self.summary.processes[pid].main_loop
+        return loop.last.tid if loop else self.catalog.own_pids[pid]
+
+    def site_of(self, name: str) -> str:
+        """Where a range is opened, if that is in the user's code."""
+        site = self.summary.call_sites.get(name)
+        return at_line(site) if site and is_own(site) else f"the range {quoted(name)}"
+
+    def who(self, pid: int) -> str:
+        catalog = self.catalog
+        process = catalog.processes[pid]
+        facts = [f"pid {catalog.own_pids[pid]}"] * process.is_program
+        facts += [f"on {process.host}"] * (catalog.has_many_hosts and bool(process.host))
+        return f"{process.title} ({' '.join(facts)})" if facts else process.title
+
+    def view_command(self, pid: int, since: int, until: int) -> str:
+        names = self.catalog.names
+        traces = names if len(names) <= _MAX_NAMED_TRACES else ["TRACE..."]
+        window = f"--since {since / SECOND:.3f} --until {until / SECOND:.3f}"
+        return f"{shlex.join(['profctl', 'view', *traces])} --pid {self.catalog.own_pids[pid]} {window}"
+
+    def finding(
+        self, check: str, pid: int, message: str, where: object, suggestion: str, /, **evidence: Any
+    ) -> Finding:
+        process = self.catalog.processes[pid]
+        about: dict[str, Any] = {"job": process.job, "host": process.host, "rank": process.rank}
+        about["pid"] = self.catalog.own_pids[pid] if process.is_program else None
+        return Finding(check, message, str(where), suggestion, about | evidence)
+
+
+def jobs_in(engine: QueryEngine, summary: Summary) -> list[Job]:
+    """The latest comes first. The summary must be the answer to QUERY, or a part of it."""
+    groups: defaultdict[Group, list[int]] = defaultdict(list)
+    for pid, process in engine.catalog.processes.items():
+        groups[QUERY.group_of(process) if process.is_program else None].append(pid)
+    parents = _parents_in(engine.catalog)
+    jobs = [Job(engine, summary, group, pids, parents) for group, pids in groups.items()]
+    return sorted(jobs, key=lambda job: (job.group is None, -job.window[1]))
