@@ -2,17 +2,16 @@
 
 import math
 import statistics
-from dataclasses import replace
 from typing import NamedTuple
 
-from profd.summaries.engine import QueryEngine
 from profd.analysis.stats import Row, name_pattern
 from profd.diagnosis.job import QUERY
 from profd.diagnosis.runs import Run, changed_versions, reasons
 from profd.diagnosis.wording import took
-from profd.summaries.reading.scopes import by_name
-from profd.summaries.names import OTHER_NAMES, Name, is_step_like
+from profd.summaries.engine import QueryEngine
+from profd.summaries.names import OTHER_NAMES, Name
 from profd.summaries.reading.query import Query
+from profd.summaries.reading.scopes import by_name
 from profd.summaries.timing import Timing
 
 MIN_CALLS = 5  # on each side, for a verdict
@@ -102,7 +101,9 @@ def _mark_general(rows: list[Row], a: dict[Name, Timing], b: dict[Name, Timing])
 
 def _describe_steps(a: Run, b: Run) -> list[str]:
     verdict, change, basis = _verdict(a.timing, b.timing)
-    before, after = (each.mean if basis == "mean" else each.quantile(0.5) for each in (a.timing, b.timing))
+    before, after = (
+        each.mean if basis == "mean" else each.quantile(0.5) for each in (a.timing, b.timing)
+    )
     times = f"{took(before)} in A and {took(after)} in B"
     versions = [f"  {text}." for text in changed_versions(a, b)]
     if change is None:
@@ -141,5 +142,7 @@ def diff(before: QueryEngine, after: QueryEngine, name: str | None = None) -> Di
         run_a, run_b = map(Run.of, (before, after), summaries)
         opening = _describe_steps(run_a, run_b) if run_a and run_b else []
     order = ["slower", "faster", "new", "gone", "general", "too few", "same"]
-    rows.sort(key=lambda row: (row["category"] != "step", order.index(row["verdict"]), -_weight(row)))
+    rows.sort(
+        key=lambda row: (row["category"] != "step", order.index(row["verdict"]), -_weight(row))
+    )
     return Diff(opening, rows)

@@ -8,10 +8,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from profd.analysis import stats, tables
-from profd.diagnosis.advice import advise
-from profd.summaries.engine import QueryEngine, open_engine
 from profd.analysis.inputs import Filters, open_catalog
+from profd.diagnosis.advice import advise
 from profd.errors import Error
+from profd.summaries.engine import QueryEngine, open_engine
 
 _Name = str | os.PathLike[str]
 

@@ -1,17 +1,13 @@
 """Works out how each job ended, for `profctl list`, from its processes' exits."""
 
 import math
-import os
 import signal
-import time
 from collections import defaultdict
 from enum import Enum
-from pathlib import Path
 
 from profd.events import Exit, Vanished
-from profd.trace import folder
 from profd.trace.abandoned import is_abandoned
-from profd.trace.catalog import Catalog, TraceFile
+from profd.trace.catalog import Catalog
 
 _MAX_SHUTDOWN_NS = 120 * 10**9  # from the death that ends a job, to the end of its launcher
 _SAME_TIME_NS = 10**9  # the daemon can notice two exits this much out of order

@@ -8,11 +8,11 @@ from itertools import islice
 from typing import Any
 
 from profd.analysis.code_tree import code_rows
-from profd.summaries.engine import QueryEngine
 from profd.diagnosis.account import ALL_PHASES, account
 from profd.diagnosis.job import QUERY, Job, jobs_in
 from profd.errors import UsageError
 from profd.events import STEP
+from profd.summaries.engine import QueryEngine
 from profd.summaries.names import Name
 from profd.summaries.reading.query import Query
 from profd.summaries.reading.scopes import Scopes, by_name, regroup
@@ -241,7 +241,11 @@ def by_phase(jobs: list[Job], request: Request) -> tuple[list[Row], int]:
     """The phases of several jobs add up."""
     times = sum(map(account, jobs), Counter[str]())
     rows: Tree = {
-        (name,): {"name": name, "total_ms": round(times[name] / 1e6, 6), "share": round(times[name] / times.total(), 6)}
+        (name,): {
+            "name": name,
+            "total_ms": round(times[name] / 1e6, 6),
+            "share": round(times[name] / times.total(), 6),
+        }
         for name in (ALL_PHASES if times else ())
     }
     return _arranged(rows, request)

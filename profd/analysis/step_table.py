@@ -5,9 +5,9 @@ from pathlib import Path
 
 from duckdb import DuckDBPyConnection
 
-from profd.summaries.engine import QueryEngine
 from profd.diagnosis.account import ALL_PHASES
 from profd.errors import Error
+from profd.summaries.engine import QueryEngine
 from profd.summaries.reading.query import Query
 from profd.summaries.tables import PHASES, STEP_FIGURES, UNKNOWN, StepKind
 from profd.trace.database import literal

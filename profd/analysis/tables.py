@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import duckdb
 import msgspec
 
-from profd.summaries.engine import QueryEngine
 from profd.analysis.needed_columns import reads_only_named_columns, words_in
 from profd.analysis.saving import draft_of
 from profd.analysis.step_table import add_step_table
 from profd.errors import Error, UsageError
+from profd.summaries.engine import QueryEngine
 from profd.trace.catalog import Catalog
 from profd.trace.reader import Reader, open_reader
 

@@ -10,11 +10,11 @@ import argparse
 import sys
 import textwrap
 
+from profd.cli import output, traces
+from profd.cli.terminal import note, width_of
 from profd.diagnosis.advice import CHECKS, advise, describe_limits
 from profd.diagnosis.job import QUERY, Finding
 from profd.errors import Error
-from profd.cli import output, traces
-from profd.cli.terminal import note, width_of
 from profd.text import count, printable
 
 

@@ -9,19 +9,19 @@ from typing import Any
 
 from profd import control, protocol
 from profd.analysis import inputs, stats
-from profd.diagnosis.advice import advise
-from profd.diagnosis.job import QUERY, Job
-from profd.summaries.engine import open_engine
 from profd.analysis.jobs import jobs_in
 from profd.cli import advise as advise_command
 from profd.cli import export
 from profd.cli import stats as stats_command
 from profd.cli.output import milliseconds
 from profd.cli.terminal import note, width_of
+from profd.diagnosis.advice import advise
+from profd.diagnosis.job import QUERY, Job
 from profd.errors import Error
 from profd.events import Loss
 from profd.gpu_names import LAUNCH_TIME_NOTE
 from profd.summaries.catalog import SummaryCatalog
+from profd.summaries.engine import open_engine
 from profd.text import count
 from profd.trace.catalog import Catalog, Selection
 from profd.trace.folder import span_of
@@ -81,7 +81,11 @@ def _phase_lines(jobs: list[Job], width: int | None) -> list[str]:
     total = milliseconds(sum(row["total_ms"] for row in rows))
     texts = [f"Time:  {total}: {', '.join(shares)}"]
     texts += (f"Steps: {text}" for text in stats_command.pace_lines(jobs))
-    return [line for text in texts for line in textwrap.wrap(text, width or 100, subsequent_indent=" " * 7)]
+    return [
+        line
+        for text in texts
+        for line in textwrap.wrap(text, width or 100, subsequent_indent=" " * 7)
+    ]
 
 
 def _print_stats_and_findings(catalog: SummaryCatalog, job: str) -> None:

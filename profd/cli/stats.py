@@ -12,12 +12,20 @@ import sys
 from collections.abc import Callable
 from operator import itemgetter
 
-from profd.analysis.stats import VIEWS, Request, Row, by_phase, programs_jobs, shows_launch_time, stats
-from profd.diagnosis.account import pace
-from profd.diagnosis.job import Job
+from profd.analysis.stats import (
+    VIEWS,
+    Request,
+    Row,
+    by_phase,
+    programs_jobs,
+    shows_launch_time,
+    stats,
+)
 from profd.cli import output, traces
 from profd.cli.output import milliseconds
 from profd.cli.terminal import note, table_lines, width_of
+from profd.diagnosis.account import pace
+from profd.diagnosis.job import Job
 from profd.gpu_names import LAUNCH_TIME_NOTE, title_of
 from profd.summaries.names import OTHER_NAMES
 from profd.text import count, printable
@@ -119,7 +127,10 @@ def _columns(rows: list[Row], by: str, is_narrow: bool, sorted_by: str) -> _Colu
     columns: _Columns = {key.upper(): itemgetter(key) for key in ("rank", "job") if key in rows[0]}
     if by == "code":
         columns |= _time_columns("total", "self", "running")
-        if any((row["runnable_ms"] or 0) > _MIN_RUNNABLE_SHARE * (row["total_ms"] or 0) for row in rows[:1]):
+        if any(
+            (row["runnable_ms"] or 0) > _MIN_RUNNABLE_SHARE * (row["total_ms"] or 0)
+            for row in rows[:1]
+        ):
             columns |= _time_columns("runnable")
         columns["CALLS"] = _integer_cell("count")
         return columns | _time_columns("ranges") | {"CODE": _title}
@@ -161,7 +172,9 @@ def run(arguments: argparse.Namespace) -> None:
         if request.by == "phase":
             jobs = programs_jobs(engine, engine.summarize(request.query))
         rows, more = by_phase(jobs, request) if jobs else stats(engine, request)
-        has_torch = any("torch" in dict(each.versions) for each in engine.catalog.processes.values())
+        has_torch = any(
+            "torch" in dict(each.versions) for each in engine.catalog.processes.values()
+        )
         has_launch_time = shows_launch_time(rows, engine.catalog)
         lost = sum(sum(part.lost.values()) for part in engine.catalog.presence.values())
     if not is_table:

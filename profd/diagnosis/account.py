@@ -16,7 +16,11 @@ ALL_PHASES = (
     *("compile", "evaluation", "checkpoint", "gc", "other"),
 )
 # By its unit: the column with the work that a program declared, and that inferred from shapes.
-_WORK = {"samples": ("samples", INPUT_SAMPLES), "tokens": ("tokens", INPUT_TOKENS), "FLOPs": ("flops",)}
+_WORK = {
+    "samples": ("samples", INPUT_SAMPLES),
+    "tokens": ("tokens", INPUT_TOKENS),
+    "FLOPs": ("flops",),
+}
 _PREFIXES = {"P": 1e15, "T": 1e12, "G": 1e9, "M": 1e6}
 
 

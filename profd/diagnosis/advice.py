@@ -61,10 +61,15 @@ def _is_explained(finding: Finding, earlier: list[Finding]) -> bool:
     checks = {each.check for each in earlier}
     if check in _ONCE_FOR_A_JOB and check in checks:
         return True
-    if check == "straggler" and any(each.check == check and each.evidence["pid"] == facts["pid"] for each in earlier):
+    if check == "straggler" and any(
+        each.check == check and each.evidence["pid"] == facts["pid"] for each in earlier
+    ):
         return True
     if check == "memory_growth":  # a compiler keeps all that it has made
-        was_killed = any(each.evidence.get("out_of_memory") and each.evidence["pid"] == facts["pid"] for each in earlier)
+        was_killed = any(
+            each.evidence.get("out_of_memory") and each.evidence["pid"] == facts["pid"]
+            for each in earlier
+        )
         return was_killed or "recompilation" in checks
     causes = _EXPLAINED_BY.get(check, set())
     if check == "slow_step":
@@ -102,11 +107,17 @@ def describe_limits(engine: QueryEngine, summary: Summary) -> str:
     no_steps = "too few steps" if has_torch else "no steps; `--torch` or profd.step() marks them"
     topics = {
         "hangs and deaths": None,
-        "step times and phases": None if any(loop.timing.count >= 16 for job in jobs for loop in job.loops.values()) else no_steps,
+        "step times and phases": None
+        if any(loop.timing.count >= 16 for job in jobs for loop in job.loops.values())
+        else no_steps,
         "lines of code": None if summary.samples else "no samples",
         "memory": None if any(name == "rss" for _, name in summary.levels) else "not recorded",
-        "CPU contention": None if any(name == RUN_QUEUE_DELAY for _, name in summary.levels) else "not recorded",
-        "GPUs": None if any(each.uuid for each in engine.catalog.processes.values()) else "no counters",
+        "CPU contention": None
+        if any(name == RUN_QUEUE_DELAY for _, name in summary.levels)
+        else "not recorded",
+        "GPUs": None
+        if any(each.uuid for each in engine.catalog.processes.values())
+        else "no counters",
     }
     text = f"checked {', '.join(topic for topic, why in topics.items() if not why)}"
     if missing := [f"{topic} ({why})" for topic, why in topics.items() if why]:

@@ -71,12 +71,18 @@ class Comparison:
             found.append(self._gpu())
         else:
             found += self._contention(), self._other_thread(), self.range, self.line
-        large = (each for each in found if each and each.explains >= _MIN_LISTED_SHARE * self.excess)
+        large = (
+            each for each in found if each and each.explains >= _MIN_LISTED_SHARE * self.excess
+        )
         return sorted(large, key=lambda each: -each.explains)
 
-    def find(self, kind: Kind, name: str | None = None, share: float = MIN_SHARE) -> Difference | None:
+    def find(
+        self, kind: Kind, name: str | None = None, share: float = MIN_SHARE
+    ) -> Difference | None:
         """Returns the largest such difference, if it explains this share of the excess."""
-        alike = (each for each in self.differences if each.kind is kind and name in (None, each.name))
+        alike = (
+            each for each in self.differences if each.kind is kind and name in (None, each.name)
+        )
         return next((each for each in alike if each.explains >= share * self.excess), None)
 
     @property
@@ -127,7 +133,9 @@ class Comparison:
     def _clock(self) -> Difference | None:
         def clock(period: Period) -> float | None:
             gpus = period.job.summary.processes[period.pid].gpus
-            return min(filter(None, (period.mean_of("sm_clock", gpu) for gpu in gpus)), default=None)
+            return min(
+                filter(None, (period.mean_of("sm_clock", gpu) for gpu in gpus)), default=None
+            )
 
         bad, good = clock(self.bad), clock(self.good)
         if not bad or not good or bad > _MAX_CLOCK_RATIO * good:
@@ -135,7 +143,9 @@ class Comparison:
         if self.bad.is_on_gpu and not self.is_gpu_bound:
             return None  # a GPU that runs dry lowers its own clock
         text = f"Its GPU's clock was {bad:,.0f} MHz, against {good:,.0f}"
-        return Difference(Kind.CLOCK, "sm_clock", self._computing(self.bad) * (1 - bad / good), text)
+        return Difference(
+            Kind.CLOCK, "sm_clock", self._computing(self.bad) * (1 - bad / good), text
+        )
 
     def _contention(self) -> Difference:
         def waited(period: Period) -> float:
@@ -143,7 +153,9 @@ class Comparison:
             if period.is_one_step:  # the counters are too coarse for that
                 return by_samples
             figures = period.figures
-            by_counters = time_without_a_core(period.time, figures["cpu_time"], figures["run_queue"])
+            by_counters = time_without_a_core(
+                period.time, figures["cpu_time"], figures["run_queue"]
+            )
             return max(by_samples, by_counters)
 
         bad, good = waited(self.bad), waited(self.good)
@@ -152,26 +164,38 @@ class Comparison:
 
     def _other_thread(self) -> Difference | None:
         """A thread that runs Python holds the GIL, and then this one waits wherever it is."""
-        bad, good = (each.samples(ThreadState.RUNNING, of_others=True) for each in (self.bad, self.good))
+        bad, good = (
+            each.samples(ThreadState.RUNNING, of_others=True) for each in (self.bad, self.good)
+        )
         scale = self.bad.time / max(self.good.time, 1)  # a steady share of a core is no change
         found = telling_line(bad, {stack: weight * scale for stack, weight in good.items()})
         if not found or found[1] < _MIN_THREAD_GAIN * self.bad.time:
             return None
         if not any(map(is_own, found[0].frames)):
             return None
-        waiting = [sum(each.samples(ThreadState.WAITING).values()) for each in (self.bad, self.good)]
+        waiting = [
+            sum(each.samples(ThreadState.WAITING).values()) for each in (self.bad, self.good)
+        ]
         text = f"Another of its threads, which may hold the GIL, ran for {took(found[1])} more"
-        return Difference(Kind.THREAD, "thread", min(found[1], waiting[0] - waiting[1]), text, found[0])
+        return Difference(
+            Kind.THREAD, "thread", min(found[1], waiting[0] - waiting[1]), text, found[0]
+        )
 
     @cached_property
     def _timings(self) -> dict[Name, tuple[Timing, Timing]]:
         good = self.good.ranges
-        return {name: (timing, good.get(name, Timing())) for name, timing in self.bad.ranges.items()}
+        return {
+            name: (timing, good.get(name, Timing())) for name, timing in self.bad.ranges.items()
+        }
 
     @cached_property
     def machine_change(self) -> float | None:
         """The factor by which most ranges got slower, if there are enough to tell."""
-        ratios = [bad.own / bad.count / (good.own / good.count) for bad, good in self._timings.values() if good.own]
+        ratios = [
+            bad.own / bad.count / (good.own / good.count)
+            for bad, good in self._timings.values()
+            if good.own
+        ]
         return statistics.median(ratios) if len(ratios) >= _MIN_NAMES_FOR_A_SPEED else None
 
     def _beyond_machine(self, bad: float, good: float) -> float:
@@ -222,7 +246,9 @@ class Comparison:
         bad, good = self.bad.samples(within=within), self.good.samples(within=within)
         running = self.good.samples(ThreadState.RUNNING) if not within else {}
         slower = max(self.machine_change or 1, 1) - 1
-        expected = {stack: weight + slower * running.get(stack, 0) for stack, weight in good.items()}
+        expected = {
+            stack: weight + slower * running.get(stack, 0) for stack, weight in good.items()
+        }
         if not (found := telling_line(bad, expected)):
             return None
         place, explains = found

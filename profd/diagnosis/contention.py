@@ -66,7 +66,9 @@ def what_had_the_core(job: Job, pid: int, window: Window) -> Cause:
     text += f"the {count(cores, 'core')} that it may use." if cores else "its cores."
     others = {other: percent for other, percent in use.items() if other not in team}
     if others and others[busiest := max(others, key=others.__getitem__)] >= _MIN_NEIGHBOUR:
-        text += f" The busiest one recorded is {job.who(busiest)}, at {others[busiest]:.0f}% of a core."
+        text += (
+            f" The busiest one recorded is {job.who(busiest)}, at {others[busiest]:.0f}% of a core."
+        )
     return Cause(
         text,
         where,

@@ -136,7 +136,8 @@ def _is_parent(job: Job, pid: int, other: int) -> bool:
     return (
         (process.host, process.job, process.rank) == (own.host, own.job, own.rank)
         and bool(process.command == own.command or own.job)
-        and (process.started or 0, catalog.own_pids[other]) < (own.started or 0, catalog.own_pids[pid])
+        and (process.started or 0, catalog.own_pids[other])
+        < (own.started or 0, catalog.own_pids[pid])
         and catalog.presence[other].last > catalog.presence[pid].first - _JUST_BEFORE
     )
 
@@ -144,7 +145,8 @@ def _is_parent(job: Job, pid: int, other: int) -> bool:
 def _parent_ended_well(job: Job, pid: int) -> bool:
     """Then it was a worker that was sent away, or a helper whose failure did not matter."""
     return any(
-        _is_parent(job, pid, other) and not job.summary.processes[other].marks.keys() & {EXITED, EXCEPTION}
+        _is_parent(job, pid, other)
+        and not job.summary.processes[other].marks.keys() & {EXITED, EXCEPTION}
         for other, process in job.catalog.processes.items()
         if process.is_program
     )
@@ -171,11 +173,15 @@ def death_of(job: Job, pid: int, even_if_handled: bool = False) -> Death | None:
         latest = max(cut_off, key=lambda span: span.began, default=None)
         spans = spans or [span for span in cut_off if latest and span.tid == latest.tid]
     elif code:
-        failed = [s for s in _left_by_the_last_error(process, own_pid) if s.stop > end - _JUST_BEFORE]
+        failed = [
+            s for s in _left_by_the_last_error(process, own_pid) if s.stop > end - _JUST_BEFORE
+        ]
         if not (spans := spans + failed) and not even_if_handled and _parent_ended_well(job, pid):
             return None
         how, advice = f"exited with code {code}", "Its own output should say why."
-        how += f", after {failed[-1].args['error']}" if failed and "error" in failed[-1].args else ""
+        how += (
+            f", after {failed[-1].args['error']}" if failed and "error" in failed[-1].args else ""
+        )
     elif any(span.is_on_thread for span in spans):
         how = "ended in the middle of a range"
         advice = "It was killed, crashed or called os._exit: see `dmesg` and the scheduler's log."

@@ -51,7 +51,9 @@ def spikes(loop: Loop) -> list[Iteration]:
     if timing.count < _MIN_STEPS_FOR_A_SPIKE:
         return []
     # Where durations vary by nature, as a server's requests do, only the far tail is news.
-    high = timing.quantile(0.75) if is_step_like(loop.name) else timing.nth(int(0.95 * timing.count))
+    high = (
+        timing.quantile(0.75) if is_step_like(loop.name) else timing.nth(int(0.95 * timing.count))
+    )
     return [
         step
         for step in loop.slowest
@@ -195,7 +197,9 @@ class _Series:
         # Differences of neighbours show the noise whatever the trend. Of logs, as it scales.
         noise = np.median(np.abs(np.diff(np.log(self._means[good.start : bad.stop].clip(1)))))
         error = 1.3 * noise * math.sqrt(1 / len(before) + 1 / len(after))  # that of a median
-        return bool(high >= _MIN_RATIO * max(low, 1) and math.log(high / max(low, 1)) >= _MIN_SIGMAS * error)
+        return bool(
+            high >= _MIN_RATIO * max(low, 1) and math.log(high / max(low, 1)) >= _MIN_SIGMAS * error
+        )
 
     def _rows_of(self, side: slice, level: float) -> Integers:
         """The blocks of those groups, but for any that hold a spike."""

@@ -105,7 +105,9 @@ def _own_work(comparison: Comparison) -> tuple[Cause, float]:
             return Cause("Its trace has been deleted, and no phase explains the time.", where), 0
         text = f"Its trace has been deleted, but i{phase.text[1:]}."
         return Cause(text, where), phase.explains
-    if (comparison.machine_change or 1) - 1 >= _MOST * comparison.excess / max(comparison.good.time, 1):
+    if (comparison.machine_change or 1) - 1 >= _MOST * comparison.excess / max(
+        comparison.good.time, 1
+    ):
         text = "No one range or line explains it: its work was slower throughout."
         return Cause(text, "no one line", _FOR_EVERYTHING), 0
     text = f"{phase.text}. " if phase else ""
@@ -128,7 +130,9 @@ def _slow_clock(bad: Period, found: Difference) -> Cause:
 
 
 def _of_paging(comparison: Comparison) -> str:
-    bad, good = (each.mean_of(evidence.MAJOR_FAULTS) or 0 for each in (comparison.bad, comparison.good))
+    bad, good = (
+        each.mean_of(evidence.MAJOR_FAULTS) or 0 for each in (comparison.bad, comparison.good)
+    )
     if bad < max(_MIN_FAULTS, 10 * good):
         return ""
     return f" It had {bad:,.0f} major page faults a second, so it may be short of memory."

@@ -59,7 +59,8 @@ def _parents_in(catalog: Catalog) -> dict[int, int]:
     by_own_pid: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
     parents = {}
     for pid, process in sorted(
-        catalog.processes.items(), key=lambda item: (item[1].started or 0, catalog.own_pids[item[0]])
+        catalog.processes.items(),
+        key=lambda item: (item[1].started or 0, catalog.own_pids[item[0]]),
     ):
         if users := by_own_pid.get((process.host, process.parent or 0)):
             parents[pid] = users[-1]

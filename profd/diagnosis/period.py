@@ -42,7 +42,9 @@ class Period:
     def of_blocks(cls, job: Job, pid: int, loop: Loop, rows: Integers) -> "Period":
         blocks = loop.blocks
         calls = blocks["calls"][rows].sum()
-        figures = {name: float(blocks[name][rows].sum() / calls) for name in ("training", *STEP_FIGURES)}
+        figures = {
+            name: float(blocks[name][rows].sum() / calls) for name in ("training", *STEP_FIGURES)
+        }
         window = int(blocks["start"][rows[0]]), int(blocks["stop"][rows[-1]])
         recent = max(window[0], window[1] - MAX_DETAIL), window[1]
         if job.engine.has_detail([pid], recent):
@@ -112,7 +114,9 @@ class Period:
             detail = self.job.engine.focus([self.pid], self._options(within))
         weights: defaultdict[Stack, float] = defaultdict(float)
         for sampled, weight in detail.samples.items():
-            if (sampled.thread != self.thread) == of_others and sampled.state in (states or ThreadState):
+            if (sampled.thread != self.thread) == of_others and sampled.state in (
+                states or ThreadState
+            ):
                 weights[sampled.stack] += weight / self.steps
         return weights
 

@@ -28,13 +28,24 @@ class Run(NamedTuple):
     @classmethod
     def of(cls, engine: QueryEngine, summary: Summary) -> "Run | None":
         stepping = [
-            (job, {pid: loop for pid, each in job.processes if (loop := each.steps) and loop.timing.count})
+            (
+                job,
+                {
+                    pid: loop
+                    for pid, each in job.processes
+                    if (loop := each.steps) and loop.timing.count
+                },
+            )
             for job in jobs_in(engine, summary)
         ]
-        job, loops = max(stepping, key=lambda each: max((x.span for x in each[1].values()), default=0))
+        job, loops = max(
+            stepping, key=lambda each: max((x.span for x in each[1].values()), default=0)
+        )
         if not loops:
             return None
-        pid = min(loops, key=lambda each: loops[each].blocks["communication"].sum() / loops[each].count)
+        pid = min(
+            loops, key=lambda each: loops[each].blocks["communication"].sum() / loops[each].count
+        )
         return cls(job, pid, loops[pid].timing)
 
     def period(self) -> Period:
@@ -66,4 +77,6 @@ def reasons(slower: Run, faster: Run) -> list[str]:
     cause = cause_of(comparison)
     found += cause.text, f"Where: {cause.where}"
     others = (each for each in comparison.differences if each.kind not in (Kind.LINE, Kind.RANGE))
-    return found + [f"{each.text}." for each in others if each.text not in cause.text][:_MAX_REASONS]
+    return (
+        found + [f"{each.text}." for each in others if each.text not in cause.text][:_MAX_REASONS]
+    )

@@ -56,7 +56,11 @@ def stillness_of(job: Job, pid: int) -> Stillness | None:
     for sampled, at in job.samples_of(pid).last_seen.items():
         frames = sampled.stack.frames
         is_placed = frames[0] != NOT_SAMPLED and frames[-1] != TORN and sampled.stack.innermost_line
-        if sampled.thread == thread and is_placed and not _is_the_same_place(last, lines_of(sampled.stack)):
+        if (
+            sampled.thread == thread
+            and is_placed
+            and not _is_the_same_place(last, lines_of(sampled.stack))
+        ):
             since = max(since, at)
     return Stillness(pid, seen.stack, min(since, seen.at), seen.at)
 
@@ -73,7 +77,9 @@ def is_in_training_loop(job: Job, stack: Stack) -> bool:
 
     def is_training(sampled: Sampled) -> bool:
         files = (frame.file for frame in sampled.stack.frames)
-        return sampled.group == job.group and any(part in file for file in files for part in _TRAINING_FILES)
+        return sampled.group == job.group and any(
+            part in file for file in files for part in _TRAINING_FILES
+        )
 
     own = [frame for frame in stack.frames if is_own(frame)]
     for other, _ in weights_of(job.summary, is_training).most_common(4):

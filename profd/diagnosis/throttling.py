@@ -39,5 +39,7 @@ def throttled(job: Job, gpu: int) -> Throttling | None:
     time = sum(reasons.time_by_value[mask] for mask in masks)
     if time < min(max(_MIN_SHARE * reasons.time, _MIN_TIME), _ALWAYS_ENOUGH):
         return None
-    names = [name for bit, name in THROTTLE_REASONS.items() if any(bit & harmful & m for m in masks)]
+    names = [
+        name for bit, name in THROTTLE_REASONS.items() if any(bit & harmful & m for m in masks)
+    ]
     return Throttling(names, time, time / reasons.time)

@@ -14,12 +14,17 @@ from profd.summaries.building.options import Options
 from profd.summaries.reading.processes import LastSample
 from profd.summaries.reading.summary import Sampled
 from profd.summaries.tables import Window
-from profd.text import count
 
 # The files in which Python waits for another thread or process.
-_WAITING = re.compile(r"/(threading|queue|selectors|subprocess)\.py$|/(multiprocessing|concurrent)/")
-_FOR_A_PROCESS = re.compile(r"/multiprocessing/|/subprocess\.py$|/data/dataloader\.py$|/concurrent/")
-_FOR_AN_EXIT = re.compile(r"/(subprocess|popen_fork|multiprocessing/spawn)\.py$|/distributed/elastic/")
+_WAITING = re.compile(
+    r"/(threading|queue|selectors|subprocess)\.py$|/(multiprocessing|concurrent)/"
+)
+_FOR_A_PROCESS = re.compile(
+    r"/multiprocessing/|/subprocess\.py$|/data/dataloader\.py$|/concurrent/"
+)
+_FOR_AN_EXIT = re.compile(
+    r"/(subprocess|popen_fork|multiprocessing/spawn)\.py$|/distributed/elastic/"
+)
 _EVENT_LOOP_FILES = ("selectors.py", "socketserver.py", "runners.py")
 _MAX_PRODUCERS = 64  # processes whose samples are read
 _MAX_NAMED_THREADS = 2
@@ -72,7 +77,9 @@ def is_idle_worker(stack: Stack) -> bool:
 
 def is_in_event_loop(stack: Stack) -> bool:
     """A server with nothing to do is there. A wait for another process has a selector too."""
-    return lines_of(stack)[-1].file_name in _EVENT_LOOP_FILES and not _has_file(stack, _FOR_A_PROCESS)
+    return lines_of(stack)[-1].file_name in _EVENT_LOOP_FILES and not _has_file(
+        stack, _FOR_A_PROCESS
+    )
 
 
 def is_blocked(seen: LastSample) -> bool:
@@ -98,16 +105,22 @@ def _helpers(job: Job, pid: int, window: Window) -> list[int]:
     helpers = job.descendants(pid) or [
         each  # older traces name no parents
         for each in job.pids
-        if job.is_loader_worker(each) and job.catalog.processes[each].rank == job.catalog.processes[pid].rank
+        if job.is_loader_worker(each)
+        and job.catalog.processes[each].rank == job.catalog.processes[pid].rank
     ]
     lifetimes = {each: job.lifetime(each) for each in helpers}
-    present = [p for p, (first, last) in lifetimes.items() if first < window[1] and last > window[0]]
+    present = [
+        p for p, (first, last) in lifetimes.items() if first < window[1] and last > window[0]
+    ]
     return sorted(present, key=lambda each: -lifetimes[each][1])[:_MAX_PRODUCERS]
 
 
 def _starved_worker(job: Job, workers: list[int], window: Window) -> Cause | None:
     for worker in workers[:1]:
-        cpu, delay = (job.mean_of(worker, name, window) or 0 for name in (evidence.CPU, evidence.RUN_QUEUE_DELAY))
+        cpu, delay = (
+            job.mean_of(worker, name, window) or 0
+            for name in (evidence.CPU, evidence.RUN_QUEUE_DELAY)
+        )
         if time_without_a_core(100, cpu, delay) >= 100 * _MIN_STARVED_SHARE:
             return what_had_the_core(job, worker, window)
     return None
@@ -126,7 +139,9 @@ def follow_data(job: Job, pid: int, window: Window, range_name: str | None) -> C
         where = own or (job.site_of(range_name) if range_name else NO_LINE)
         is_own_line = own and not waits_for_another(own.stack)
         facts = {"stack": evidence_of(own and own.stack)}
-        return Cause("", str(where), _USE_WORKERS if is_own_line else _LOAD_AHEAD, "input_bound", facts)
+        return Cause(
+            "", str(where), _USE_WORKERS if is_own_line else _LOAD_AHEAD, "input_bound", facts
+        )
 
     place, time = found
     makers = {each.thread for each in summary.samples if each.stack in weights and each.thread}
@@ -137,7 +152,9 @@ def follow_data(job: Job, pid: int, window: Window, range_name: str | None) -> C
     text = f"{who} spent {time / weights.total():.0%} of the loading in {quoted(place.function)}."
     text += _of_the_disk(job, workers[0] if workers else pid, window)
     facts = {"stack": evidence_of(place.stack)}
-    if (starved := _starved_worker(job, workers, window)) and starved.evidence["cause"] != "threads":
+    if (starved := _starved_worker(job, workers, window)) and starved.evidence[
+        "cause"
+    ] != "threads":
         text += f" A worker was often ready to run, but had no core. {starved.text}"
         return Cause(text, str(place), starved.remedy, starved.check, facts | starved.evidence)
     remedy = _USE_WORKERS if makers == {thread} else _LOAD_AHEAD
@@ -169,7 +186,10 @@ def busy_threads(job: Job, pid: int, but: int) -> list[Holder]:
     return [
         Holder(pid, tid, seen)
         for tid, seen in job.summary.processes[pid].last_samples.items()
-        if tid != but and seen.at > end - 3 * LATELY and is_own_work(seen.stack) and not waits_for_another(seen.stack)
+        if tid != but
+        and seen.at > end - 3 * LATELY
+        and is_own_work(seen.stack)
+        and not waits_for_another(seen.stack)
     ]
 
 
@@ -185,7 +205,11 @@ def holder_of(job: Job, pid: int, tid: int) -> Holder | None:
             own_tid = job.main_tid(child)
             last = job.summary.processes[child].last_samples.get(own_tid)
             is_at_work = last and (is_loading(last.stack) or is_own_work(last.stack))
-            if last and is_at_work and (is_loading(last.stack) or not waits_for_another(last.stack)):
+            if (
+                last
+                and is_at_work
+                and (is_loading(last.stack) or not waits_for_another(last.stack))
+            ):
                 holders.append(Holder(child, own_tid, last))
     if holders:
         return max(holders, key=lambda each: _silence_of(job, each.pid))

@@ -66,9 +66,7 @@ class QueryEngine:
             self.notes.append(warning)
             log.warning("%s", warning)
 
-    def _read(
-        self, catalog: SummaryCatalog, query: Query, windows: Windows
-    ) -> Summary:
+    def _read(self, catalog: SummaryCatalog, query: Query, windows: Windows) -> Summary:
         with self._merged(catalog, query, windows) as merge:
             return read(merge, catalog, query, self._with_source) if merge else Summary()
 

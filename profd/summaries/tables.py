@@ -84,7 +84,9 @@ SCHEMA = {
     "gpus": _columns("process uuid:VARCHAR"),
     "collectives": _columns("process channel:VARCHAR sequence width calls total start"),
     "channels": _columns("process channel:VARCHAR sequence start"),
-    "samples": _columns("process tid stack:VARCHAR is_running:BOOLEAN is_runnable:BOOLEAN start stop weight"),
+    "samples": _columns(
+        "process tid stack:VARCHAR is_running:BOOLEAN is_runnable:BOOLEAN start stop weight"
+    ),
     "last_samples": _columns("process tid stack:VARCHAR is_running:BOOLEAN start has_line:BOOLEAN"),
     "counters": _columns(
         "process name:VARCHAR unit:VARCHAR start stop readings known",

@@ -5,8 +5,8 @@ import typing
 import pytest
 
 from profd import protocol
-from profd.diagnosis.advice import CHECKS
 from profd.cli.main import COMMANDS, parse
+from profd.diagnosis.advice import CHECKS
 from profd.events import Loss
 from profd.sources.gpu.report import UNITS
 from profd.summaries.tables import SCHEMA

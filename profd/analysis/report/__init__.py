@@ -5,13 +5,13 @@ import secrets
 import jinja2
 
 from profd.analysis import stats
+from profd.analysis.jobs import jobs_in
+from profd.analysis.report import code, plots
 from profd.diagnosis.advice import advise
 from profd.diagnosis.job import QUERY
 from profd.diagnosis.wording import when
-from profd.summaries.engine import QueryEngine
-from profd.analysis.jobs import jobs_in
-from profd.analysis.report import code, plots
 from profd.gpu_names import LAUNCH_TIME_NOTE, title_of
+from profd.summaries.engine import QueryEngine
 from profd.text import count, printable
 from profd.trace.format import VERSION
 from profd.units import about_duration

@@ -67,7 +67,9 @@ def flame_graph(summary: Summary) -> list[Flame]:
     whole, flames, pending = summary.samples.total(), [], [(root, 0, 0)]
     while pending:
         caller, depth, left = pending.pop()
-        for name, call in sorted(caller.callees.items(), key=lambda item: (item[0] == _IDLE, -item[1].time)):
+        for name, call in sorted(
+            caller.callees.items(), key=lambda item: (item[0] == _IDLE, -item[1].time)
+        ):
             if call.time >= _MIN_FLAME_WIDTH * whole:
                 shares = left / whole, call.time / whole
                 flames.append(

@@ -113,8 +113,7 @@ def step_times(job: Job) -> Plot | None:
     if not (loops := _in_order(job)):
         return None
     series = [
-        Series(_label(job.catalog, pid), (b.keys << b.shift) * 1.0, b.longest)
-        for pid, b in loops
+        Series(_label(job.catalog, pid), (b.keys << b.shift) * 1.0, b.longest) for pid, b in loops
     ]
     title = f"Duration of {iterations(loops[0][1])}"
     if shift := max(loop.shift for _, loop in loops):

@@ -8,7 +8,7 @@ from profd.diagnosis.lines import Place, evidence_of
 from profd.diagnosis.waits import describe_holder, holder_of
 from profd.diagnosis.wording import NO_LINE, listed, nested, quoted, seconds, took, when
 from profd.summaries.building.collectives import channel_of
-from profd.summaries.names import Name, is_communication
+from profd.summaries.names import is_communication
 from profd.summaries.reading.processes import Span
 from profd.text import count
 
@@ -37,9 +37,7 @@ def absent_from(job: Job, span: Span, waiting: set[int]) -> list[int]:
         return []
     processes = job.catalog.processes
     channel = channel_of(span.path[-1].name, span.args, own := processes[span.pid].rank)
-    entered = {
-        pid: job.summary.processes[pid].entered.get(channel) for pid in ranks_at(job, span)
-    }
+    entered = {pid: job.summary.processes[pid].entered.get(channel) for pid in ranks_at(job, span)}
     if "tag" in span.args:
         is_known = own is not None and (peer := span.args.get("peer")) is not None
         peers = (pid for pid in entered if is_known and processes[pid].rank == peer)
@@ -121,7 +119,11 @@ def mismatch(job: Job) -> tuple[Finding, set[int]] | None:
 
 
 def _describe_mismatch(
-    job: Job, group: str, sequence: int, spans: dict[int, Span], calls: dict[tuple[str, object], list[int]]
+    job: Job,
+    group: str,
+    sequence: int,
+    spans: dict[int, Span],
+    calls: dict[tuple[str, object], list[int]],
 ) -> Finding:
     def oddness(pids: list[int]) -> tuple[int, int]:
         """The call of the fewest ranks is the odd one, and then the call that is rarer."""
@@ -131,7 +133,8 @@ def _describe_mismatch(
     ordered = sorted(calls.items(), key=lambda item: oddness(item[1]))
     has_one_name = len({name for name, _ in calls}) == 1
     parts = [
-        f"{listed(list(map(job.who, pids)))} called {quoted(name)}" + f" with {size} bytes" * has_one_name
+        f"{listed(list(map(job.who, pids)))} called {quoted(name)}"
+        + f" with {size} bytes" * has_one_name
         for (name, size), pids in ordered
     ]
     pid = ordered[0][1][0]

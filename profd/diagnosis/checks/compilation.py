@@ -48,7 +48,9 @@ def _repeated(job: Job, pid: int, process: ProcessSummary) -> tuple[str, Mark] |
 
 
 def recompilation(job: Job) -> Iterator[Finding]:
-    found = [(pid, *each) for pid, process in job.processes if (each := _repeated(job, pid, process))]
+    found = [
+        (pid, *each) for pid, process in job.processes if (each := _repeated(job, pid, process))
+    ]
     if not found:
         return
     pid, name, mark = max(found, key=lambda each: job.summary.processes[each[0]].phases[COMPILE])
@@ -72,7 +74,9 @@ def recompilation(job: Job) -> Iterator[Finding]:
     if definition and is_own(definition):
         where = at_line(definition._replace(source=job.source_of(definition.file)))
     elif place := job.place_within(pid, name, (first, min(mark.at + SECOND, last))):
-        where = at_line(next((each for each in place.frames[::-1] if is_own(each)), place.frames[-1]))
+        where = at_line(
+            next((each for each in place.frames[::-1] if is_own(each)), place.frames[-1])
+        )
     yield job.finding(
         "recompilation",
         pid,

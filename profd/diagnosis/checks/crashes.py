@@ -62,7 +62,9 @@ def _may_follow(job: Job, death: Death, deaths: list[Death]) -> bool:
         return True
     if death.facts.get("code") and any(death.pid in job.ancestors(each.pid) for each in deaths):
         return True
-    return death.facts.get("signal") in ASKED_TO_END or death.facts.get("error") == "KeyboardInterrupt"
+    return (
+        death.facts.get("signal") in ASKED_TO_END or death.facts.get("error") == "KeyboardInterrupt"
+    )
 
 
 def _is_plain_kill(death: Death) -> bool:
@@ -90,9 +92,15 @@ def _incidents(job: Job, deaths: list[Death]) -> list[_Incident]:
         return is_late_kill or _may_follow(job, death, deaths)
 
     incidents: list[_Incident] = []
-    for death in sorted(deaths, key=lambda each: (follows(each), _is_launchers(each), _noticed_at(each))):
+    for death in sorted(
+        deaths, key=lambda each: (follows(each), _is_launchers(each), _noticed_at(each))
+    ):
         same = next((each for each in incidents if _likeness(each.cause) == _likeness(death)), None)
-        earlier = [each for each in incidents if job.ran_together(each.cause.pid, death.pid) and each.cause.at < death.at + LATELY]
+        earlier = [
+            each
+            for each in incidents
+            if job.ran_together(each.cause.pid, death.pid) and each.cause.at < death.at + LATELY
+        ]
         if same:
             same.alike.append(death)
         elif earlier and follows(death):

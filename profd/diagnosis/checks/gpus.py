@@ -94,7 +94,9 @@ def gpu_idle(job: Job) -> Iterator[Finding]:
         f"{loop.count:,} {iterations(loop)}."
     )
     where, name = "`profctl stats --by code` shows what the CPU was doing", None
-    if (idlest := _idlest(job, {each.name for each in loops.values()})) and idlest[1] > (observed - busy) / 4:
+    if (idlest := _idlest(job, {each.name for each in loops.values()})) and idlest[1] > (
+        observed - busy
+    ) / 4:
         name = idlest[0].name
         message += f" They idled longest in {quoted(name)}: {took(idlest[1])}."
         where = job.site_of(name)
@@ -128,7 +130,13 @@ def throttling(job: Job) -> Iterator[Finding]:
         message += f" It reached {heat.highest:.0f} C." if heat else ""
         where = "its counters `throttle_reasons`, `sm_clock` and `temperature`"
         yield job.finding(
-            "throttling", pid, message, where, FOR_THROTTLING, **found.evidence(job, pid), cost_s=cost
+            "throttling",
+            pid,
+            message,
+            where,
+            FOR_THROTTLING,
+            **found.evidence(job, pid),
+            cost_s=cost,
         )
 
 

@@ -34,7 +34,15 @@ _MIN_CALLS = 3  # of a name, for it to have a usual time
 _MAX_FINDINGS = 3
 _MAX_RANGES = 8  # the innermost, of those that it is in
 # The categories of the ranges that may be a program's last when it has finished training.
-_AFTER_A_STEP = ("optimizer", "synchronize", "communication", "data", LAUNCH, CHECKPOINT, EVALUATION)
+_AFTER_A_STEP = (
+    "optimizer",
+    "synchronize",
+    "communication",
+    "data",
+    LAUNCH,
+    CHECKPOINT,
+    EVALUATION,
+)
 
 
 @dataclass(frozen=True)
@@ -96,7 +104,9 @@ class _Stalls:
             if span.work is Work.LAUNCH:
                 launches.append(span)
             elif span.work is not Work.GPU:
-                tracks[span.tid, -1 if is_of_thread or is_communication(name) else span.track].append(span)
+                tracks[
+                    span.tid, -1 if is_of_thread or is_communication(name) else span.track
+                ].append(span)
         if stall := self._of_launches(pid, launches):
             yield stall
         for (tid, track), spans in tracks.items():
@@ -114,7 +124,10 @@ class _Stalls:
         for span in launches:
             if absent_from(self._job, span, {pid}):
                 usual, limit = self._limits(span) or (None, _SILENCE_OF_A_FIRST_CALL)
-                is_stuck = span.silence >= limit + process.gpu_backlog and span.stop - moved >= _MIN_SILENCE
+                is_stuck = (
+                    span.silence >= limit + process.gpu_backlog
+                    and span.stop - moved >= _MIN_SILENCE
+                )
                 return Stall(span, [span], usual, None) if is_stuck else None
         return None
 
@@ -133,7 +146,9 @@ class _Stalls:
         if span.silence < limit + process.gpu_backlog:
             return None
         may_be_over = self._may_be_over(span, seen)
-        if may_be_over and span.silence < (math.inf if seen and is_resting(seen) else _SILENCE_OF_A_FIRST_CALL):
+        if may_be_over and span.silence < (
+            math.inf if seen and is_resting(seen) else _SILENCE_OF_A_FIRST_CALL
+        ):
             return None
         return Stall(span, spans, usual, seen, may_be_over=may_be_over)
 
@@ -161,8 +176,15 @@ def _advice(job: Job, stall: Stall, seen: LastSample | None) -> str:
     if seen and seen.is_running:
         advice = "It was using the CPU, so look for a loop that does not end."
         has_gpu = bool(job.summary.processes[span.pid].gpu.backward)
-        return advice + " A thread that waits for a GPU does so too: then a kernel does not end." * has_gpu
-    return FIND_WHAT + " That step has done no work: if training had ended, this is no fault." * stall.may_be_over
+        return (
+            advice
+            + " A thread that waits for a GPU does so too: then a kernel does not end." * has_gpu
+        )
+    return (
+        FIND_WHAT
+        + " That step has done no work: if training had ended, this is no fault."
+        * stall.may_be_over
+    )
 
 
 def _describe(job: Job, alike: list[Stall], holder: Holder | None) -> Finding:
@@ -198,17 +220,25 @@ def _group_alike(stalls: list[Stall]) -> list[list[Stall]]:
     alike: defaultdict[tuple[object, ...], list[Stall]] = defaultdict(list)
     for stall in sorted(stalls, key=lambda each: -each.span.silence):
         args = stall.span.args
-        alike[stall.span.path[-1], repr(args.get("group")), repr(args.get("sequence"))].append(stall)
+        alike[stall.span.path[-1], repr(args.get("group")), repr(args.get("sequence"))].append(
+            stall
+        )
     return list(alike.values())
 
 
 def _of_absent_ranks(job: Job, stalls: list[Stall]) -> tuple[list[Finding], set[int]]:
     """Also returns the processes whose stalls those findings explain."""
     in_collectives = {stall.span.pid for stall in stalls if is_communication(stall.span.path[-1])}
-    blocked = [(each, absent) for each in _group_alike(stalls) if (absent := absent_from(job, each[0].span, in_collectives))]
+    blocked = [
+        (each, absent)
+        for each in _group_alike(stalls)
+        if (absent := absent_from(job, each[0].span, in_collectives))
+    ]
     explained = {pid for each, absent in blocked for pid in (*absent, *(s.span.pid for s in each))}
     # A rank that waits in another collective is a victim too, unless they all wait for one another.
-    causes = [(each, [pid for pid in absent if pid not in in_collectives]) for each, absent in blocked]
+    causes = [
+        (each, [pid for pid in absent if pid not in in_collectives]) for each, absent in blocked
+    ]
     findings: dict[int, Finding] = {}
     for waiting, absent in [each for each in causes if each[1]] or blocked[:1]:
         if absent[0] not in findings:
@@ -231,7 +261,9 @@ def hang(job: Job) -> Iterator[Finding]:
     yield from findings
     # A parent that waits for a dead child is that one's victim, and a stuck rank's workers are its.
     waiting = {still.pid for pid in job.pids if (still := waiting_parent(job, pid))}
-    family = explained | {each for pid in explained for each in (*job.ancestors(pid), *job.descendants(pid))}
+    family = explained | {
+        each for pid in explained for each in (*job.ancestors(pid), *job.descendants(pid))
+    }
     stalls = [each for each in stalls if each.span.pid not in family | waiting]
     holders = {each.span.key: holder_of(job, each.span.pid, each.span.tid) for each in stalls}
     held = {(each.pid, each.tid) for each in holders.values() if each}

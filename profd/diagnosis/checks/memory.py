@@ -58,13 +58,20 @@ def _rise(pid: int, counter: str, trend: Trend, window: Window) -> Growth | None
     means, times = trend.means[chosen], trend.middles[chosen]
     if len(means) < 2 * _PARTS:
         return None
-    floors = np.array([*(part.min() for part in np.array_split(means, _PARTS)), np.array_split(means, 4 * _PARTS)[-1].min(initial=means[-1])])
+    floors = np.array(
+        [
+            *(part.min() for part in np.array_split(means, _PARTS)),
+            np.array_split(means, 4 * _PARTS)[-1].min(initial=means[-1]),
+        ]
+    )
     rise = floors[-1] - floors[0]
     is_steady = (np.diff(floors) > rise / (4 * _PARTS)).all()
     if not is_steady or rise < max(_MIN_GROWTH, _MIN_SHARE * floors[0]):
         return None
     rate = float(np.polyfit(times - times[0], means, 1)[0])
-    return Growth(pid, counter, float(floors[0]), float(means[-1]), rate, (int(times[0]), int(times[-1])))
+    return Growth(
+        pid, counter, float(floors[0]), float(means[-1]), rate, (int(times[0]), int(times[-1]))
+    )
 
 
 def growth_of(job: Job, pid: int, counter: str) -> Growth | None:
@@ -72,7 +79,11 @@ def growth_of(job: Job, pid: int, counter: str) -> Growth | None:
     if not level or not level.trend or (loop and not loop.warm_from):
         return None
     first, last = job.lifetime(pid)
-    since, until = (max(loop.warm_from, first), min(loop.end, last)) if loop else (first + (last - first) // 4, last)
+    since, until = (
+        (max(loop.warm_from, first), min(loop.end, last))
+        if loop
+        else (first + (last - first) // 4, last)
+    )
     for start in since, (since + until) // 2:  # it may have begun late
         is_long_enough = until - start >= (_MIN_TIME_WITH_STEPS if loop else _MIN_TIME_WITHOUT)
         if is_long_enough and (growth := _rise(pid, counter, level.trend, (start, until))):
@@ -112,13 +123,20 @@ def _phase_of(job: Job, growth: Growth) -> str | None:
     assert trend
     times, means = trend.middles[trend.known > 0], trend.means[trend.known > 0]
     # A value holds until the next reading, so only a change says what it was at that time.
-    is_new = (np.diff(means, prepend=0) != 0) & (times >= growth.window[0]) & (times <= growth.window[1])
+    is_new = (
+        (np.diff(means, prepend=0) != 0) & (times >= growth.window[0]) & (times <= growth.window[1])
+    )
     is_new &= np.append(np.diff(means) == 0, True) | (np.diff(trend.edges)[0] >= SECOND / 2)
     times, means = times[is_new], means[is_new]
     if len(times) < _MIN_READINGS:
         return None
     edges = np.append(blocks["start"][0], blocks["stop"]) - times[0]
-    spent = np.column_stack([np.diff(np.interp(times - times[0], edges, np.append(0, blocks[each].cumsum()))) for each in phases])
+    spent = np.column_stack(
+        [
+            np.diff(np.interp(times - times[0], edges, np.append(0, blocks[each].cumsum())))
+            for each in phases
+        ]
+    )
     parts = np.linalg.lstsq(spent, np.diff(means), rcond=None)[0] * spent.sum(axis=0)
     return phases[int(parts.argmax())] if parts.max() >= _MOST * np.abs(parts).sum() else None
 
@@ -128,12 +146,25 @@ def _room(job: Job, growth: Growth) -> tuple[float, float, str] | None:
     pid = growth.pid
     if not growth.is_on_gpu and (limit := job.last_of(pid, evidence.MEMORY_LIMIT)):
         host, end = job.catalog.processes[pid].host, growth.window[1]
-        present = [p for p in job.pids if job.catalog.processes[p].host == host and job.lifetime(p)[1] >= end]
+        present = [
+            p
+            for p in job.pids
+            if job.catalog.processes[p].host == host and job.lifetime(p)[1] >= end
+        ]
         # A worker shares the rest of its memory with its parent.
-        used = sum(job.last_of(p, evidence.PRIVATE_MEMORY if job.is_loader_worker(p) else evidence.RSS) or 0 for p in present)
+        used = sum(
+            job.last_of(p, evidence.PRIVATE_MEMORY if job.is_loader_worker(p) else evidence.RSS)
+            or 0
+            for p in present
+        )
         return limit, limit - used, "its cgroup's limit"
-    owner = min(job.summary.processes[pid].gpus, default=None) if growth.is_on_gpu else job.host_of(pid)
-    total, in_use = job.last_of(owner, "memory_total"), job.mean_of(owner, "memory_used", (growth.window[1] - SECOND, growth.window[1]))
+    owner = (
+        min(job.summary.processes[pid].gpus, default=None) if growth.is_on_gpu else job.host_of(pid)
+    )
+    total, in_use = (
+        job.last_of(owner, "memory_total"),
+        job.mean_of(owner, "memory_used", (growth.window[1] - SECOND, growth.window[1])),
+    )
     if not total or not in_use:
         return None
     return total, total - in_use, "the GPU's memory" if growth.is_on_gpu else "the host's memory"
@@ -150,13 +181,22 @@ def _describe(job: Job, found: list[Growth]) -> Finding:
     )
     message += " Its `rss` does not show that." * is_private
     if phase:
-        message += f" It grows in the phase {quoted(phase)}." if phase != "training" else " It grows in the training steps."
+        message += (
+            f" It grows in the phase {quoted(phase)}."
+            if phase != "training"
+            else " It grows in the training steps."
+        )
     if others := {each.pid for each in found} - {pid}:
         message += f" So did that of {count(len(others), 'other process', 'other processes')}."
     until_limit = None
     if room := _room(job, growth):
         host = job.catalog.processes[pid].host
-        sharing = [each for each in found if job.catalog.processes[each.pid].host == host and each.window[1] >= growth.window[1] - SECOND]
+        sharing = [
+            each
+            for each in found
+            if job.catalog.processes[each.pid].host == host
+            and each.window[1] >= growth.window[1] - SECOND
+        ]
         rate = growth.rate if growth.is_on_gpu else sum(each.rate for each in sharing)
         until_limit = max(room[1], 0) / rate
         message += f" At that rate it would reach {room[2]}, {about_size(room[0])}, {took(until_limit)} later."
@@ -183,6 +223,9 @@ def memory_growth(job: Job) -> Iterator[Finding]:
         return
     pids = set(job.pids)
     on_gpu = [key for key in job.summary.levels if key[0] in pids and GPU_MEMORY.fullmatch(key[1])]
-    for growths in [host_growth(job, pid) for pid in job.pids], [growth_of(job, *key) for key in on_gpu]:
+    for growths in (
+        [host_growth(job, pid) for pid in job.pids],
+        [growth_of(job, *key) for key in on_gpu],
+    ):
         if found := list(filter(None, growths)):
             yield _describe(job, found)

@@ -8,7 +8,6 @@ from profd.diagnosis.follow import FOR_GC
 from profd.diagnosis.job import Finding, Job, weights_of
 from profd.diagnosis.lines import evidence_of, telling_line
 from profd.diagnosis.wording import NO_LINE, SECOND, quoted, seconds, took
-from profd.summaries.building.options import Options
 from profd.summaries.names import Role, roles_of
 from profd.summaries.reading.loops import Loop
 from profd.summaries.tables import NOT_TRAINING
@@ -89,7 +88,11 @@ def planned_work(job: Job) -> Iterator[Finding]:
     """One rank may do it alone, while the others wait."""
     length = job.window[1] - job.window[0]
     for phase, (title, role, remedy) in _PLANNED.items():
-        times = {pid: job.summary.processes[pid].phases[phase] for pid in job.loops if job.summary.processes[pid].steps}
+        times = {
+            pid: job.summary.processes[pid].phases[phase]
+            for pid in job.loops
+            if job.summary.processes[pid].steps
+        }
         if not times or max(times.values()) < max(_MIN_PLANNED, PLANNED_SHARE * length):
             continue
         pid = max(times, key=times.__getitem__)
@@ -124,7 +127,10 @@ def garbage_collection(job: Job) -> Iterator[Finding]:
     span = loop.span - sum(phases[each] for each in NOT_TRAINING)
     if times[pid] + waited < max(_MIN_GC, _MIN_GC_SHARE * span):
         return
-    name = max((each for each in job.names if each.category == "gc"), key=lambda each: job.names[each].total)
+    name = max(
+        (each for each in job.names if each.category == "gc"),
+        key=lambda each: job.names[each].total,
+    )
     message = (
         f"Python's garbage collection took {took(phases['gc'])} in {job.who(pid)}, or "
         f"{phases['gc'] / max(span, 1):.0%} of its training. The longest pause was {took(job.names[name].longest)}."
@@ -132,12 +138,25 @@ def garbage_collection(job: Job) -> Iterator[Finding]:
     if waited >= _MIN_GC:
         message += f" It also waited up to {took(waited)} for the other ranks' collections."
     figures = _as_a_slow_step(loop, "gc", phases["gc"] + waited, span)
-    yield job.finding("slow_step", pid, message, "Python's garbage collector", FOR_GC, **figures, range=name.name, stack=None)
+    yield job.finding(
+        "slow_step",
+        pid,
+        message,
+        "Python's garbage collector",
+        FOR_GC,
+        **figures,
+        range=name.name,
+        stack=None,
+    )
 
 
 def _as_a_slow_step(loop: Loop, phase: str, cost: float, whole: float) -> dict[str, object]:
     """The evidence that every `slow_step` has, of the step with the most of this phase."""
     step = max([loop.last, *loop.slowest], key=lambda each: each.figures[phase])
-    figures = {"step": step.number, "time": seconds(step.start), "duration_s": seconds(step.duration)}
+    figures = {
+        "step": step.number,
+        "time": seconds(step.start),
+        "duration_s": seconds(step.duration),
+    }
     figures |= {"normal_s": seconds(step.usual), "cost_s": seconds(cost)}
     return {**figures, "share": round(cost / max(whole, 1), 3), "phase": phase}

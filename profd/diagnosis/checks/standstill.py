@@ -23,7 +23,9 @@ from profd.summaries.building.options import Options
 from profd.summaries.tables import Window
 from profd.text import count
 
-FIND_WHAT = "Find what it waits for, such as a lock, a file or a server, and give that wait a timeout."
+FIND_WHAT = (
+    "Find what it waits for, such as a lock, a file or a server, and give that wait a timeout."
+)
 
 _MAX_WATCHED = 16  # processes
 _MIN_HANG = 10 * SECOND  # since the first rank stopped launching NCCL's calls
@@ -44,9 +46,20 @@ def _running_shares(job: Job, pids: list[int], window: Window) -> dict[int, floa
     return {pid: times[pid] / (window[1] - window[0]) for pid in pids}
 
 
-def _finding(job: Job, pid: int, place: Place, message: str, suggestion: str, since: int, stuck: int) -> Finding:
+def _finding(
+    job: Job, pid: int, place: Place, message: str, suggestion: str, since: int, stuck: int
+) -> Finding:
     figures = {"time": seconds(since), "stuck_s": seconds(stuck), "cost_s": seconds(stuck)}
-    return job.finding("hang", pid, message, place, suggestion, **figures, ranges=[], stack=evidence_of(place.stack))
+    return job.finding(
+        "hang",
+        pid,
+        message,
+        place,
+        suggestion,
+        **figures,
+        ranges=[],
+        stack=evidence_of(place.stack),
+    )
 
 
 def _suspects(job: Job, present: list[int]) -> list[int]:
@@ -67,7 +80,9 @@ def _asleep(job: Job, present: list[int], window: Window) -> Iterator[Finding]:
     processes = [job.summary.processes[pid] for pid in present]
     if any(each.last_range and each.last_range.stop > window[0] for each in processes):
         return
-    if not (suspects := _suspects(job, present)) or any(waiting_parent(job, pid) for pid in job.pids):
+    if not (suspects := _suspects(job, present)) or any(
+        waiting_parent(job, pid) for pid in job.pids
+    ):
         return
     pid = suspects[0]
     process, tid = job.summary.processes[pid], job.main_tid(pid)
@@ -114,7 +129,11 @@ def _spinning(job: Job, present: list[int], end: int, max_silence: int) -> Itera
     window, ranks = (end - length, end), ranks[:_MAX_WATCHED]
     stills: list[Stillness] = list(filter(None, (stillness_of(job, pid) for pid in ranks)))
     shares = _running_shares(job, ranks, window)
-    spinning = [s for s in stills if shares[s.pid] >= _SPINNING_SHARE and not _has_idle_gpu(job, s.pid, window)]
+    spinning = [
+        s
+        for s in stills
+        if shares[s.pid] >= _SPINNING_SHARE and not _has_idle_gpu(job, s.pid, window)
+    ]
     if not spinning or any(each.since > window[0] + length // 10 for each in stills):
         return
     still = next((each for each in stills if each not in spinning), spinning[0])
@@ -134,4 +153,6 @@ def _spinning(job: Job, present: list[int], end: int, max_silence: int) -> Itera
 def standstill(job: Job, max_silence: int) -> Iterator[Finding]:
     end = job.window[1]
     present = [pid for pid in job.pids if job.lifetime(pid)[1] > end - LATELY]
-    yield from list(_spinning(job, present, end, max_silence)) or _asleep(job, present, (end - max_silence, end))
+    yield from list(_spinning(job, present, end, max_silence)) or _asleep(
+        job, present, (end - max_silence, end)
+    )

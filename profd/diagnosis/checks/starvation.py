@@ -18,12 +18,16 @@ def _lost(job: Job, pid: int) -> tuple[float, Window]:
     """Its time without a core, and the window in which that was measured."""
     process, loop = job.summary.processes[pid], job.loops.get(pid)
     if loop and loop.warm_from:
-        wall, cpu, delay, dry = (float(loop.blocks[each].sum()) for each in ("duration", "cpu_time", "run_queue", "dry"))
+        wall, cpu, delay, dry = (
+            float(loop.blocks[each].sum()) for each in ("duration", "cpu_time", "run_queue", "dry")
+        )
         lost = time_without_a_core(wall, cpu, delay)
         # On a GPU it costs only the time for which that ran dry.
         return min(lost, dry) if process.gpu_steps else lost, (loop.warm_from, loop.end)
     first, last = job.lifetime(pid)
-    levels = (job.summary.levels.get((pid, name)) for name in (evidence.CPU, evidence.RUN_QUEUE_DELAY))
+    levels = (
+        job.summary.levels.get((pid, name)) for name in (evidence.CPU, evidence.RUN_QUEUE_DELAY)
+    )
     cpu, delay = (level.area / 100 if level else 0 for level in levels)
     return time_without_a_core(last - first, cpu, delay), (first, last)
 

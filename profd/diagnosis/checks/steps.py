@@ -26,8 +26,12 @@ _MIN_PASSING_SHARE = 0.1
 _MOST = 0.5
 _EPOCH_START = "start DataLoader"  # a range
 
-_FOR_A_SLOWDOWN = "See what that line does now that it did not before, and do less of it, or less often."
-_FOR_A_TREND = "Look there for something that grows with each step, such as a list that is read whole."
+_FOR_A_SLOWDOWN = (
+    "See what that line does now that it did not before, and do less of it, or less often."
+)
+_FOR_A_TREND = (
+    "Look there for something that grows with each step, such as a list that is read whole."
+)
 _FOR_A_STEP = "Unless that is planned, move it off the step's path."
 _FOR_A_REQUEST = "In an event loop, a line that blocks holds up every task, whatever its range."
 
@@ -39,7 +43,10 @@ class _Slowed(NamedTuple):
 
     def gain(self, column: str) -> float:
         blocks, slowdown = self.loop.blocks, self.slowdown
-        good, bad = (blocks[column][rows].sum() / blocks["calls"][rows].sum() for rows in (slowdown.good, slowdown.bad))
+        good, bad = (
+            blocks[column][rows].sum() / blocks["calls"][rows].sum()
+            for rows in (slowdown.good, slowdown.bad)
+        )
         return float(bad - good)
 
     @property
@@ -51,7 +58,9 @@ def _matters(loop: Loop, slowdown: detect.Slowdown) -> bool:
     if not slowdown.has_ended:
         return slowdown.cost >= _MIN_COST
     length = loop.blocks["stop"][slowdown.last] - loop.blocks["start"][slowdown.onset]
-    return bool(length >= _MIN_PASSING_TIME) and slowdown.cost >= min(_MIN_PASSING_SHARE * loop.span, _ALWAYS_COSTLY)
+    return bool(length >= _MIN_PASSING_TIME) and slowdown.cost >= min(
+        _MIN_PASSING_SHARE * loop.span, _ALWAYS_COSTLY
+    )
 
 
 def slowdown(job: Job) -> Iterator[Finding]:
@@ -75,7 +84,9 @@ def slowdown(job: Job) -> Iterator[Finding]:
             return
 
 
-def _describe_slowdown(job: Job, slowed: _Slowed, comparison: Comparison, others: list[_Slowed]) -> Finding:
+def _describe_slowdown(
+    job: Job, slowed: _Slowed, comparison: Comparison, others: list[_Slowed]
+) -> Finding:
     (pid, loop, found), cause = slowed, cause_of(comparison)
     before, after, blocks = comparison.good.time, comparison.bad.time, loop.blocks
     step, at = int(blocks["number"][found.onset]), int(blocks["start"][found.onset])
@@ -128,8 +139,13 @@ def _is_a_wait_for_a_peer(job: Job, pid: int, step: Iteration) -> bool:
         return False
     for peer, loop in job.loops.items():
         for other in loop.slowest if peer != pid else ():
-            is_then = abs(other.number - step.number) <= 1 or (other.start < step.end and step.start < other.end)
-            if is_then and other.duration - other.figures["communication"] - other.usual >= _MOST * waited:
+            is_then = abs(other.number - step.number) <= 1 or (
+                other.start < step.end and step.start < other.end
+            )
+            if (
+                is_then
+                and other.duration - other.figures["communication"] - other.usual >= _MOST * waited
+            ):
                 return True
     return False
 
@@ -137,7 +153,9 @@ def _is_a_wait_for_a_peer(job: Job, pid: int, step: Iteration) -> bool:
 def _are_costly(loop: Loop, slow: list[Iteration]) -> bool:
     lost = sum(map(detect.excess_of, slow))
     if period := detect.period_of(slow):  # so it is planned, though no range says so
-        return lost / len(slow) >= PLANNED_SHARE * period * float(np.median([s.usual for s in slow]))
+        return lost / len(slow) >= PLANNED_SHARE * period * float(
+            np.median([s.usual for s in slow])
+        )
     return lost >= max(_MIN_COST, min(_MIN_SPIKES_SHARE * loop.span, _ALWAYS_COSTLY))
 
 
@@ -150,7 +168,8 @@ def slow_step(job: Job) -> Iterator[Finding]:
     if not found:
         return
     pid, loop, slow = max(
-        found, key=lambda each: sum(detect.excess_of(s) - s.figures["communication"] for s in each[2])
+        found,
+        key=lambda each: sum(detect.excess_of(s) - s.figures["communication"] for s in each[2]),
     )
     worst = max(slow, key=detect.excess_of)
     bad, good = (Period.of_step(job, pid, each) for each in (worst, loop.typical or loop.last))
@@ -162,7 +181,9 @@ def slow_step(job: Job) -> Iterator[Finding]:
     yield _describe_spikes(job, loop, slow, worst, comparison)
 
 
-def _describe_spikes(job: Job, loop: Loop, slow: list[Iteration], worst: Iteration, comparison: Comparison) -> Finding:
+def _describe_spikes(
+    job: Job, loop: Loop, slow: list[Iteration], worst: Iteration, comparison: Comparison
+) -> Finding:
     pid, cause = comparison.bad.pid, cause_of(comparison)
     cost, is_step = sum(map(detect.excess_of, slow)), is_step_like(loop.name)
     what = f"Step {worst.number}" if is_step else f"A {quoted(loop.name)}"
@@ -171,13 +192,19 @@ def _describe_spikes(job: Job, loop: Loop, slow: list[Iteration], worst: Iterati
         message += f", of which {took(other_work)} was planned work"
     message += f"; a normal one takes {took(worst.usual)}. {cause.text}"
     if period := detect.period_of(slow):
-        message += f" That recurs every {period:,} {iterations(loop)}, and cost {took(cost)} in all."
+        message += (
+            f" That recurs every {period:,} {iterations(loop)}, and cost {took(cost)} in all."
+        )
     elif len(slow) > 1:
-        message += f" In all {len(slow):,} of its {loop.count:,} were slow, which cost {took(cost)}."
+        message += (
+            f" In all {len(slow):,} of its {loop.count:,} were slow, which cost {took(cost)}."
+        )
     remedy = cause.remedy or (_FOR_A_STEP if is_step else _FOR_A_REQUEST)
     if comparison.bad.has_trace:
         margin = int(worst.usual)
-        remedy += f" To see it: {job.view_command(pid, worst.start - 2 * margin, worst.end + margin)}"
+        remedy += (
+            f" To see it: {job.view_command(pid, worst.start - 2 * margin, worst.end + margin)}"
+        )
     figures = {
         "step": worst.number,
         "time": seconds(worst.start),

@@ -36,7 +36,9 @@ def _working_time(job: Job, pid: int) -> Window:
 
 def _peers_of(job: Job, pid: int) -> list[int]:
     """Those that waited least come first."""
-    peers = [p for p, each in job.processes if p != pid and each.entered and job.ran_together(p, pid)]
+    peers = [
+        p for p, each in job.processes if p != pid and each.entered and job.ran_together(p, pid)
+    ]
     return sorted(peers, key=lambda each: job.summary.processes[each].for_others.steady)
 
 
@@ -66,7 +68,9 @@ def _periods(job: Job, pid: int, peer: int) -> tuple[Period, Period]:
     else:
         last = loops[0].blocks["number"][loops[0].blocks["start"] <= latest].max(initial=0)
         rows = [np.arange(max(int((loop.blocks["number"] <= last).sum()), 1)) for loop in loops]
-        bad, good = (Period.of_blocks(job, *each) for each in zip((pid, peer), loops, rows, strict=True))
+        bad, good = (
+            Period.of_blocks(job, *each) for each in zip((pid, peer), loops, rows, strict=True)
+        )
     if bad.has_trace and good.has_trace:
         return bad, good
     steps = loops[0].count if len(loops) == 2 else (ended - began) / bad.time

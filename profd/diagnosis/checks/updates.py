@@ -21,7 +21,9 @@ def skipped_updates(job: Job) -> Iterator[Finding]:
             calls = loop.blocks["calls"]
             skipped = np.minimum(loop.blocks["skipped"], calls)  # a step may have two optimizers
             rows = best_stretch(skipped - _MIN_SHARE * calls)
-            if (count := int(skipped[rows].sum())) >= (_MIN_SKIPPED if rows.start else _MAX_AT_START):
+            if (count := int(skipped[rows].sum())) >= (
+                _MIN_SKIPPED if rows.start else _MAX_AT_START
+            ):
                 found.append((count, pid, loop, rows))
     if not found:
         return

@@ -43,7 +43,10 @@ def input_bound(job: Job) -> Iterator[Finding]:
     if not any(map(is_data, job.names)):
         yield from _input_bound_by_samples(job)
         return
-    costs = {pid: _cost_of(job, pid, "data", _together(list(_data_waits(job, pid).values()))) for pid in job.loops}
+    costs = {
+        pid: _cost_of(job, pid, "data", _together(list(_data_waits(job, pid).values())))
+        for pid in job.loops
+    }
     if not (costs := {pid: cost for pid, cost in costs.items() if cost[0]}):
         return
     pid = max(costs, key=lambda each: costs[each][1])
@@ -71,7 +74,8 @@ def input_bound(job: Job) -> Iterator[Finding]:
 def _is_in_a_loader(sampled: Sampled) -> bool:
     frames = sampled.stack.frames
     return not _is_a_workers(sampled) and any(
-        each.file.endswith("data/dataloader.py") and each.function.endswith("__next__") for each in frames
+        each.file.endswith("data/dataloader.py") and each.function.endswith("__next__")
+        for each in frames
     )
 
 
@@ -81,14 +85,20 @@ def _is_a_workers(sampled: Sampled) -> bool:
 
 def _input_bound_by_samples(job: Job) -> Iterator[Finding]:
     """For a job with no ranges of its waits, as without the PyTorch integration."""
-    in_loader = weights_of(job.summary, lambda each: each.group == job.group and _is_in_a_loader(each))
+    in_loader = weights_of(
+        job.summary, lambda each: each.group == job.group and _is_in_a_loader(each)
+    )
     if in_loader.total() < _MIN_SAMPLED_TIME:
         return
     # Its workers may come and go, so it is among those that lived the longest.
     pids = sorted(job.pids, key=lambda pid: job.lifetime(pid)[0] - job.lifetime(pid)[1])[:16]
     waits: dict[int, int] = {}
     for sampled, weight in job.engine.of_processes(pids).samples.items():
-        if sampled.thread and sampled.thread[1] == job.main_tid(sampled.thread[0]) and _is_in_a_loader(sampled):
+        if (
+            sampled.thread
+            and sampled.thread[1] == job.main_tid(sampled.thread[0])
+            and _is_in_a_loader(sampled)
+        ):
             waits[sampled.thread[0]] = waits.get(sampled.thread[0], 0) + weight
     pid = max(waits, key=waits.__getitem__, default=job.pids[0])
     time, (first, last) = waits.get(pid, 0), job.lifetime(pid)
@@ -116,7 +126,13 @@ def other_work_of(job: Job, pid: int) -> int:
 def communication(job: Job) -> Iterator[Finding]:
     most_other_work = max((other_work_of(job, pid) for pid in job.loops), default=0)
     costs = {
-        pid: _cost_of(job, pid, "communication", job.summary.processes[pid].for_others, most_other_work - other_work_of(job, pid))
+        pid: _cost_of(
+            job,
+            pid,
+            "communication",
+            job.summary.processes[pid].for_others,
+            most_other_work - other_work_of(job, pid),
+        )
         for pid in job.loops
     }
     if not costs or not min(costs.values())[0]:  # then some rank is late, and the rest wait for it
@@ -128,7 +144,8 @@ def communication(job: Job) -> Iterator[Finding]:
         "communication",
         pid,
         f"{job.who(pid)} spent {share:.0%} of its training time in communication that no work "
-        f"overlapped: {took(time)} over {loop.count:,} {iterations(loop)}." + and_others(len(costs) - 1),
+        f"overlapped: {took(time)} over {loop.count:,} {iterations(loop)}."
+        + and_others(len(costs) - 1),
         f"{quoted(name)} takes the most; `profctl stats --by rank` compares the ranks",
         FOR_COMMUNICATION,
         range=name.name,

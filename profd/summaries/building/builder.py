@@ -10,16 +10,15 @@ from profd.summaries.building import name_table
 from profd.summaries.building.collected import CollectedRanges
 from profd.summaries.building.counters import CollectedCounters, Counter, write_counters
 from profd.summaries.building.gpu_use import Gpus
-from profd.summaries.building.intervals import Intervals
 from profd.summaries.building.marks import CollectedMarks
 from profd.summaries.building.name_table import NameTable
 from profd.summaries.building.options import Options
+from profd.summaries.building.phases import Phases, times_on_cpu, times_on_gpu
 from profd.summaries.building.ranges import NO_ROWS, Ranges
 from profd.summaries.building.samples import CollectedSamples
 from profd.summaries.building.spans import write_spans
-from profd.summaries.building.steps import LoopWriter, find_loops
 from profd.summaries.building.step_figures import StepFigures
-from profd.summaries.building.phases import Phases, times_on_cpu, times_on_gpu
+from profd.summaries.building.steps import LoopWriter, find_loops
 from profd.summaries.building.totals import write_totals
 from profd.summaries.building.waits import Waits
 from profd.summaries.file import Covered, Index

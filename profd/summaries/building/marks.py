@@ -16,7 +16,14 @@ EXITED = "exited"
 MAX_USER_MARKS = 256  # names, of one process
 
 _DAEMONS_CATEGORIES = ("loss", "gpu", "process")  # its marks have no id
-_CLIENTS_MARKS = (UNCAUGHT_EXCEPTION, (FATAL_SIGNAL, "exception"), (NO_MEMORY, "memory"), RECOMPILE_LIMIT, INPUT_SHAPES, SKIPPED_UPDATE)
+_CLIENTS_MARKS = (
+    UNCAUGHT_EXCEPTION,
+    (FATAL_SIGNAL, "exception"),
+    (NO_MEMORY, "memory"),
+    RECOMPILE_LIMIT,
+    INPUT_SHAPES,
+    SKIPPED_UPDATE,
+)
 
 
 @dataclass

@@ -79,7 +79,9 @@ def times_on_gpu(ranges: Ranges, on_cpu: dict[str, Intervals]) -> dict[str, Inte
     return on_cpu | {
         "gc": intersection(union(*on_cpu["gc"]), dry),
         "data": intersection(union(*on_cpu["data"]), dry),
-        "optimizer": _after_backward(ranges, backward) if len(on_cpu["optimizer"][0]) else on_cpu["optimizer"],
+        "optimizer": _after_backward(ranges, backward)
+        if len(on_cpu["optimizer"][0])
+        else on_cpu["optimizer"],
         "backward": backward,
         "forward": ranges.time_of(_models_on_gpu(ranges)),
     }

@@ -12,7 +12,14 @@ from profd.trace.schema import task_track_id
 MAX_THREADS = 256  # of one process, whose last sample is kept
 _ENDING_SAMPLES = 8  # a Python thread that is ending has no frames left; look this far back
 _SAMPLE = np.dtype(
-    [("tid", "u4"), ("stack", "i4"), ("is_running", "?"), ("is_runnable", "?"), ("stop", "i8"), ("weight", "i8")]
+    [
+        ("tid", "u4"),
+        ("stack", "i4"),
+        ("is_running", "?"),
+        ("is_runnable", "?"),
+        ("stop", "i8"),
+        ("weight", "i8"),
+    ]
 )
 
 
@@ -50,7 +57,9 @@ class CollectedSamples:
             is_kept &= is_in_task | ~samples["is_running"]
         self._samples += samples[is_kept].tobytes()
 
-    def write(self, tables: TableSet, pid: int, within: Intervals | None, outside: Intervals) -> list[Stack]:
+    def write(
+        self, tables: TableSet, pid: int, within: Intervals | None, outside: Intervals
+    ) -> list[Stack]:
         """Keeps the samples taken `within` and `outside` those times. Returns their stacks."""
         samples = np.frombuffer(self._samples, _SAMPLE)
         if within is not None:
@@ -78,6 +87,8 @@ class CollectedSamples:
             latest = by_time[run][-_ENDING_SAMPLES:][::-1].tolist()
             with_lines = [each for each in latest if stacks[each[1]].innermost_line]
             tid, stack, is_running, is_runnable, at, _ = (with_lines or latest)[0]
-            last_rows.append((pid, tid, ids[stack], is_running or is_runnable, at, bool(with_lines)))
+            last_rows.append(
+                (pid, tid, ids[stack], is_running or is_runnable, at, bool(with_lines))
+            )
         tables.add_rows("last_samples", sorted(last_rows, key=lambda row: row[4])[-MAX_THREADS:])
         return [stacks[number] for number in used]

@@ -22,7 +22,9 @@ def _progress(ranges: Ranges, chosen: Integers) -> Integers:
     moves[others] = rows["start"][others]
     moves[ranges.having(Role.GC)] = np.iinfo(np.int64).min
     progress: Integers = rows["start"][chosen]
-    on_thread = (rows["track_kind"][chosen] == TrackKind.THREAD) | ranges.has(Role.STEP | Role.EVALUATION, chosen)
+    on_thread = (rows["track_kind"][chosen] == TrackKind.THREAD) | ranges.has(
+        Role.STEP | Role.EVALUATION, chosen
+    )
     if not on_thread.all():
         latest = np.append(rows["start"], 0)
         np.maximum.at(latest, ranges.parent, moves)

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from profd.summaries.building.gpu_use import ProcessGpus
-from profd.summaries.building.intervals import overlap
 from profd.summaries.building.phases import Phases
-from profd.summaries.building.step_figures import StepFigures
 from profd.summaries.building.ranges import Ranges, track_ids
+from profd.summaries.building.step_figures import StepFigures
 from profd.summaries.names import STEPS, Role, loop_name, step_number_in
 from profd.summaries.tables import (
     STEP_MAXIMA,
@@ -136,7 +135,9 @@ class LoopWriter(NamedTuple):
         ranges = self.ranges
         table = {
             "tid": np.full(len(numbers), self.main_tid),
-            "dry": self.on_gpu.in_own_work(starts, stops, ranges.time_of(ranges.having(Role.GPU_DRY))),
+            "dry": self.on_gpu.in_own_work(
+                starts, stops, ranges.time_of(ranges.having(Role.GPU_DRY))
+            ),
         }
         if len(steps := ranges.finished(ranges.having(Role.STEP))):
             steps = steps[np.argsort(ranges.rows["number"][steps])]

@@ -10,7 +10,19 @@ import numpy as np
 from profd.summaries.building.steps import SLOWEST_KEPT, WARM_UP
 from profd.summaries.merge import Merge
 from profd.summaries.names import STEPS
-from profd.summaries.tables import NOT_TRAINING, STEP_FIGURES, UNKNOWN, Floats, Integers, StepKind, Table, reduce_runs, run_starts, runs, take
+from profd.summaries.tables import (
+    NOT_TRAINING,
+    STEP_FIGURES,
+    UNKNOWN,
+    Floats,
+    Integers,
+    StepKind,
+    Table,
+    reduce_runs,
+    run_starts,
+    runs,
+    take,
+)
 from profd.summaries.timing import Timing
 
 GPU_STEPS = "step (on the GPU)"  # the key of the same steps, for as long as they lasted there
@@ -157,7 +169,9 @@ def read_loops(
 
     A typical iteration is one from `detail_from` on if possible, since its trace is still there.
     """
-    finished = f"SELECT *, {_LOOP} AS loop FROM ({merge.steps(STEP_FIGURES, ['memory'])}) WHERE calls > 0"
+    finished = (
+        f"SELECT *, {_LOOP} AS loop FROM ({merge.steps(STEP_FIGURES, ['memory'])}) WHERE calls > 0"
+    )
     numbered = merge.keep(
         "loops",
         f"""SELECT *, row_number() OVER (ORDER BY process, loop) - 1 AS loop_number FROM (

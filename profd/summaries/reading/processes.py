@@ -105,7 +105,9 @@ class Span:
 class ProcessSummary:
     gpus: set[int] = field(default_factory=set)  # their pids on the joined timeline
     loops: dict[str, Loop] = field(default_factory=dict)
-    phases: Counter[str] = field(default_factory=Counter)  # ns, from its first step on if it has one
+    phases: Counter[str] = field(
+        default_factory=Counter
+    )  # ns, from its first step on if it has one
     for_data: dict[tuple[int, str], Wait] = field(default_factory=dict)  # by thread and name
     for_others: Wait = field(default_factory=Wait)
     gpu: GpuTimes = field(default_factory=GpuTimes)

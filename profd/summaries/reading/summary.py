@@ -73,9 +73,7 @@ def register_groups(merge: Merge, catalog: Catalog, query: Query) -> list[Group]
     return list(groups)
 
 
-def read(
-    merge: Merge, catalog: Catalog, query: Query, with_source: bool
-) -> Summary:
+def read(merge: Merge, catalog: Catalog, query: Query, with_source: bool) -> Summary:
     summary, groups = Summary(), register_groups(merge, catalog, query)
     call_sites: dict[str, str] = {}
     if query.scopes:

@@ -16,7 +16,9 @@ def register_leading_threads(merge: Merge, catalog: Catalog) -> None:
     """Creates the table `leading_threads`. Call it after `merge.samples`."""
     kinds = f"'{StepKind.STEP.value}', '{StepKind.NAMED.value}'"
     stepping = set(
-        merge.rows(f"SELECT DISTINCT process, tid FROM ({merge.stored('steps')}) WHERE kind IN ({kinds})")
+        merge.rows(
+            f"SELECT DISTINCT process, tid FROM ({merge.stored('steps')}) WHERE kind IN ({kinds})"
+        )
     )
     jobs: defaultdict[object, dict[tuple[int, int], int]] = defaultdict(dict)
     running = "SELECT process, tid, sum(if(is_running, weight, 0)) FROM samples GROUP BY ALL"

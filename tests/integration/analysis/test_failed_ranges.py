@@ -2,10 +2,10 @@
 
 import pytest
 
+from profd.analysis.inputs import Filters, open_catalog
 from profd.diagnosis.advice import advise
 from profd.diagnosis.checks import hangs
 from profd.summaries.engine import open_engine
-from profd.analysis.inputs import Filters, open_catalog
 from profd.trace.reader import open_reader
 from tests.support.frames import send_ranges
 from tests.support.host import until
