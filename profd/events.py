@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from profd.stacks import Sample, Stack
+from profd.stacks import Sample, Stack, ThreadState
 
 # The host and each GPU appear in a trace as processes. Linux gives out no pid this large.
 HOST_PID = 5_000_000
@@ -154,9 +154,10 @@ RESERVED_ARGS = frozenset(
 STACK_ARGS = frozenset(["stack_id", "traceback"])  # reserved only in an event that has a stack
 STEP = "step", "step"  # the name and category of a step
 UNCAUGHT_EXCEPTION = "uncaught exception", "exception"  # the same, of that mark
-WAITING = Label("waiting", "sample")  # a sample of a thread that was off the CPU
+WAITING = Label("waiting", "sample")  # a sample of a thread that was not ready to run
 RUNNING = Label("running", "sample")
 RUNNABLE = Label("runnable", "sample")  # it was ready to run, but had no core
+SAMPLE_LABELS = WAITING, RUNNING, RUNNABLE  # by ThreadState
 DEFAULT_CATEGORIES = {Kind.RANGE: "range", Kind.MARK: "mark", Kind.COUNTER: "counter"}
 
 # One event of a batch. From `start` on it has the layout of a ring's record, so that a copy of the
@@ -215,8 +216,9 @@ class Batch:
     def samples(self) -> list[Sample]:
         """The samples in a batch that `batch_of_samples` made."""
         rows = self.rows[["start", "end", "tid", "task", "label", "details"]].tolist()
+        states = {label: ThreadState(number) for number, label in enumerate(SAMPLE_LABELS)}
         return [
-            Sample(at, weight, tid, task, self.labels[label] is RUNNING, stack)
+            Sample(at, weight, tid, task, states[self.labels[label]], stack)
             for at, weight, tid, task, label, details in rows
             if (stack := self.details[details].stack)
         ]
@@ -295,4 +297,4 @@ def batch_of_samples(process: Process, samples: list[Sample], threads: dict[int,
         rows["details"] = [numbers.setdefault(stack, len(numbers) + 1) for stack in stacks]
         rows["kind"], rows["track"] = Kind.SAMPLE, TrackKind.OWN
     details = [NO_DETAILS, *(Details(stack=stack) for stack in numbers)]
-    return Batch(process, rows, [WAITING, RUNNING], details, threads)
+    return Batch(process, rows, list(SAMPLE_LABELS), details, threads)

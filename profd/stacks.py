@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 from hashlib import blake2b
 from typing import NamedTuple
@@ -82,6 +83,14 @@ class Stack:
         return next((frame for frame in reversed(self.frames) if frame.line is not None), None)
 
 
+class ThreadState(IntEnum):
+    """What a thread was doing. The three add up to its wall time."""
+
+    WAITING = 0  # asleep, blocked, stopped, or waiting for the GIL
+    RUNNING = 1
+    RUNNABLE = 2  # ready, but without a core: others had them all, or its cgroup was throttled
+
+
 class Sample(NamedTuple):
     """Where one thread was at one moment."""
 
@@ -89,5 +98,5 @@ class Sample(NamedTuple):
     weight: int  # how many ns before `at` it stands for
     tid: int
     task: int  # the asyncio task that was running; 0 if none is known
-    is_running: bool
+    state: ThreadState
     stack: Stack

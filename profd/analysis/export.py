@@ -12,7 +12,7 @@ from profd.analysis.outcomes import Outcomes
 from profd.analysis.saving import draft_of
 from profd.analysis.spilled_flows import SpilledFlows
 from profd.events import Process
-from profd.stacks import Sample
+from profd.stacks import Sample, ThreadState
 from profd.trace.catalog import Catalog
 from profd.trace.code_table import CodeTable
 from profd.trace.encoder import metadata_line, process_lines
@@ -63,9 +63,10 @@ FROM texts ORDER BY stop NULLS FIRST, start DESC, id
 
 _SAMPLES = """
 SELECT pid, start - $base, (args->>'weight')::BIGINT * 1000, tid,
-    coalesce(task_of(args->>'track'), 0), (args->>'state') = 'running', args->>'stack_id'
+    coalesce(task_of(args->>'track'), 0), args->>'state', args->>'stack_id'
 FROM events WHERE ph = 'P' ORDER BY start
 """
+_STATES = {state.name.lower(): state for state in ThreadState}
 _CALL_SITES = """
 SELECT pid, args->>'name', args->>'stack_id' FROM events WHERE ph = 'M' AND name = 'profd_call_site'
 """
@@ -186,12 +187,12 @@ class _Exporter:
         return lines
 
     def _sample(
-        self, pid: int, at: int, weight: int, tid: int, task: int, running: bool, stack_id: str
+        self, pid: int, at: int, weight: int, tid: int, task: int, state: str, stack_id: str
     ) -> bytes:
-        stack = self._reader.stacks.get(stack_id)
-        return (
-            self._chart.add(pid, Sample(at, weight, tid, task, running, stack), 0) if stack else b""
-        )
+        if not (stack := self._reader.stacks.get(stack_id)):
+            return b""
+        known_state = _STATES.get(state, ThreadState.WAITING)
+        return self._chart.add(pid, Sample(at, weight, tid, task, known_state, stack), 0)
 
     def _manifest(self) -> Manifest:
         database, manifest = self._reader.database, Manifest()

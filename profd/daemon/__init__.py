@@ -9,7 +9,7 @@ Each part imports only those below it, and pyproject.toml holds them to that:
     recording/         moves batches into files; rotation, retention, losses and captures
     observers/         follow the batches live: activity for `top`, and metrics
     ingest/            the registry of clients, and the decoding of their events
-    cgroups, descriptor_store, processes, peers    small modules that all of the above share
+    descriptor_store, processes, peers    small modules that all of the above share
 
 What the daemon measures by itself is in profd.sources, and the file format is in profd.trace.
 

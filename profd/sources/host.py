@@ -1,6 +1,6 @@
-"""The source of CPU and memory counters, for the host and for each client's process.
+"""The source of the counters of the host, and of each client's process (see process/).
 
-To add a counter, give it a Label here, and set it in the `measure` of _HostMeter or _ProcessMeter.
+To add a counter of the host, give it a Label here, and set it in `_HostMeter.measure`.
 """
 
 import contextlib
@@ -11,20 +11,28 @@ from weakref import WeakKeyDictionary
 
 import psutil
 
+from profd import evidence
 from profd.config import Config
 from profd.events import Label, host_process
+from profd.sources import procfs
 from profd.sources.data_source import Audience, DataSource, TracedProgram
 from profd.sources.gauges import Gauges
+from profd.sources.process.limits import LimitsCache
+from profd.sources.process.meter import ProcessMeter
+from profd.sources.process.private_memory import PrivateMemoryReader
 
 _HOST_CPU = Label("cpu", "host", unit="%")
 _HOST_MEMORY = Label("memory_used", "host", unit="bytes")
 _HOST_MEMORY_TOTAL = Label("memory_total", "host", unit="bytes")
-_CPU = Label("cpu", "process", unit="%")
-_RSS = Label("rss", "memory", unit="bytes")
+_PRESSURE_FILES = {
+    Label(evidence.CPU_PRESSURE, "host", unit="%"): "/proc/pressure/cpu",
+    Label(evidence.IO_PRESSURE, "host", unit="%"): "/proc/pressure/io",
+    Label(evidence.MEMORY_PRESSURE, "host", unit="%"): "/proc/pressure/memory",
+}
 
 _PERIOD = 0.95  # seconds; just under the idle recorder's period, so that every idle round measures
 _FLUSH_PERIOD = 0.2  # seconds; the age at which a reading is renewed before files are finished
-_PERIOD_PER_PROGRAM = 0.01  # seconds; with many clients, keeps measuring under 1% of a core
+_PERIOD_PER_PROGRAM = 0.01  # seconds; with many clients, bounds the cost of measuring
 _MIN_CPU_SECONDS = 0.1  # between two readings of the host's CPU, which counts in steps of 10 ms
 
 
@@ -35,7 +43,9 @@ class HostCounters(DataSource):
         self._config = config
         self._host = _HostMeter(host)
         self._programs: Sequence[TracedProgram] = ()
-        self._meters: WeakKeyDictionary[TracedProgram, _ProcessMeter] = WeakKeyDictionary()
+        self._meters: WeakKeyDictionary[TracedProgram, ProcessMeter] = WeakKeyDictionary()
+        self._limits = LimitsCache()
+        self._private_memory = PrivateMemoryReader()
         self._measured_at = -math.inf
 
     def configure(self, config: Config) -> None:
@@ -51,25 +61,32 @@ class HostCounters(DataSource):
         if is_due:
             self._measured_at = time.monotonic()
             self._host.measure()
+            self._limits.start_round()
+            self._private_memory.start_round()
         for program in self._programs:
             if not program.is_measured:
                 continue
             meter = self._meters.get(program)
             if meter is None:
-                meter = self._meters[program] = _ProcessMeter(program.gauges)
+                meter = self._meters[program] = ProcessMeter(
+                    program.pid, program.gauges, self._limits, self._private_memory
+                )
             if is_due or meter.is_new:
-                meter.measure(with_memory=program.is_enabled("profile_memory", self._config))
+                meter.measure(
+                    program, with_memory=program.is_enabled("profile_memory", self._config)
+                )
 
     def gauges(self, audience: Audience) -> Sequence[Gauges]:
         return [self._host.gauges] if audience is Audience.BACKGROUND else ()
 
 
 class _HostMeter:
-    """CPU is a share of all cores. It is stamped at the start of the interval that it covers."""
+    """CPU is a share of all cores. Shares are stamped at the start of the time that they cover."""
 
     def __init__(self, host: str) -> None:
         self.gauges = Gauges(host_process(host))
         self._previous = time.monotonic_ns(), *self._cpu_seconds()
+        self._stalled = self._stalled_microseconds()
 
     @staticmethod
     def _cpu_seconds() -> tuple[float, float]:
@@ -77,6 +94,22 @@ class _HostMeter:
         cpu = psutil.cpu_times()
         busy = cpu.user + cpu.nice + cpu.system + cpu.irq + cpu.softirq
         return busy, busy + cpu.idle + cpu.iowait + cpu.steal
+
+    @staticmethod
+    def _stalled_microseconds() -> dict[Label, int]:
+        """Returns for how long some task has lacked each resource, if the kernel counts that."""
+        totals = {}
+        for label, path in _PRESSURE_FILES.items():
+            # The first line reads "some avg10=0.00 avg60=0.00 avg300=0.00 total=N".
+            if total := procfs.read(path).partition(b"\n")[0].partition(b"total=")[2]:
+                totals[label] = int(total)
+        return totals
+
+    def _measure_pressure(self, then: int, now: int) -> None:
+        before, self._stalled = self._stalled, self._stalled_microseconds()
+        for label in before.keys() & self._stalled.keys():
+            share = 1000 * (self._stalled[label] - before[label]) / (now - then)
+            self.gauges.set(label, round(100 * min(max(share, 0), 1)), then)
 
     def measure(self) -> None:
         with contextlib.suppress(OSError):
@@ -86,35 +119,8 @@ class _HostMeter:
             if total - total_before >= _MIN_CPU_SECONDS:
                 share = (busy - busy_before) / (total - total_before)
                 self.gauges.set(_HOST_CPU, round(100 * min(max(share, 0), 1)), then)
+                self._measure_pressure(then, now)
                 self._previous = now, busy, total
             memory = psutil.virtual_memory()
             self.gauges.set(_HOST_MEMORY, memory.total - memory.available, now)
             self.gauges.set(_HOST_MEMORY_TOTAL, memory.total, now)
-
-
-class _ProcessMeter:
-    """CPU is a share of one core. It is stamped at the start of the interval that it covers."""
-
-    def __init__(self, gauges: Gauges) -> None:
-        self._gauges = gauges
-        self._process: psutil.Process | None = None
-        self._previous: tuple[int, float] | None = None  # the time, and the CPU seconds by then
-
-    @property
-    def is_new(self) -> bool:
-        return self._process is None
-
-    def measure(self, with_memory: bool) -> None:
-        with contextlib.suppress(psutil.Error, OSError):  # it has ended, or is hidden from us
-            self._process = self._process or psutil.Process(self._gauges.process.pid)
-            now = time.monotonic_ns()
-            cpu = self._process.cpu_times()
-            seconds = cpu.user + cpu.system
-            if self._previous:
-                then, before = self._previous
-                self._gauges.set(_CPU, round(100e9 * (seconds - before) / (now - then)), then)
-            self._previous = now, seconds
-            if not with_memory:
-                self._gauges.forget(_RSS)
-            elif rss := self._process.memory_info().rss:  # a zombie has none
-                self._gauges.set(_RSS, rss, now)

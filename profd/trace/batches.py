@@ -10,7 +10,7 @@ from profd.events import (
     DEFAULT_CATEGORIES,
     NO_DETAILS,
     ROW,
-    RUNNING,
+    SAMPLE_LABELS,
     WAITING,
     Batch,
     Details,
@@ -57,6 +57,7 @@ _CALL_SITES = """
 SELECT args->>'name', args->>'stack_id' FROM current
 WHERE ph = 'M' AND name = 'profd_call_site' ORDER BY ALL
 """
+_LABELS_BY_STATE = {label.name.encode(): label for label in SAMPLE_LABELS}
 _ROWS_AT_ONCE = 20_000  # that become Python objects
 
 
@@ -118,7 +119,7 @@ def _variants(
     while rows := result.fetchmany(_ROWS_AT_ONCE):
         for phase, name, category, domain, op, stack_id, members in rows:
             if phase == "P":
-                label, members = RUNNING if members.startswith(b"running") else WAITING, b""
+                label, members = _LABELS_BY_STATE.get(members.partition(b" ")[0], WAITING), b""
             elif phase == "C":
                 label = Label(
                     name, category or DEFAULT_CATEGORIES[Kind.COUNTER], unit=members.decode()

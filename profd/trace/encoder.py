@@ -170,9 +170,9 @@ class Encoder:
         charts = {CHART_TID + tid: f"{name} stacks" for tid, name in batch.threads.items()}
         names = self._name_lines(replace(batch, threads=charts), manifest)
         pid, cut, lines = batch.process.pid, max(batch.rotation_boundary - self.base, 0), []
-        for at, weight, tid, task, is_running, stack in batch.samples():
+        for at, weight, tid, task, state, stack in batch.samples():
             self.code.add(stack)
-            sample = Sample(at - self.base, weight, tid, task, is_running, stack)
+            sample = Sample(at - self.base, weight, tid, task, state, stack)
             lines.append(self.chart.add(pid, sample, cut))
         times = batch.rows["start"] - self.base
         manifest.note(pid, Presence(int(times.min()), int(times.max())))

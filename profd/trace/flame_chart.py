@@ -9,7 +9,8 @@ from functools import lru_cache
 
 import msgspec
 
-from profd.stacks import Sample, Stack
+from profd.events import SAMPLE_LABELS
+from profd.stacks import Sample, Stack, ThreadState
 from profd.trace.schema import CHART_TID, task_track_id
 
 _MAX_BRIDGED_GAP = 2 * 10**9  # ns between two samples, for a function's slice to span both
@@ -25,7 +26,7 @@ class _ChartThread:
     head: bytes  # what all its lines begin with
     end: int = -(2**62)  # of the last sample
     titles: tuple[bytes, ...] = ()  # of the open slices, outermost first
-    waited_in: tuple[bytes, ...] = ()  # the titles of its last waiting sample
+    waited_in: tuple[bytes, ...] = ()  # the titles of its last sample off the CPU
     starts: list[int] = field(default_factory=list)  # of the open slices
 
     def close(self, depth: int) -> list[bytes]:
@@ -55,14 +56,14 @@ class FlameChart:
         self._with_source = with_source
         self._threads: dict[tuple[int, int], _ChartThread] = {}
         self._titles: dict[str, tuple[bytes, ...]] = {}
-        self._texts: dict[tuple[str, bool], tuple[bytes, bytes]] = {}
+        self._texts: dict[tuple[str, ThreadState], tuple[bytes, bytes]] = {}
 
     def __len__(self) -> int:
         return len(self._threads)
 
     def add(self, pid: int, sample: Sample, not_before: int) -> bytes:
         """Returns the lines of the sample, and of the slices that it ends."""
-        at, weight, tid, task, is_running, stack = sample
+        at, weight, tid, task, state, stack = sample
         if not (thread := self._threads.get((pid, tid))):
             head = b'{"ph":"X","cat":"sample","pid":%d,"tid":%d,"name":' % (pid, CHART_TID + tid)
             thread = self._threads[pid, tid] = _ChartThread(head)
@@ -74,16 +75,16 @@ class FlameChart:
             shared = (
                 len(titles) if titles is thread.titles else _common_depth(titles, thread.titles)
             )
-        if not is_running:
+        if state != ThreadState.RUNNING:
             thread.waited_in = titles
         if start > thread.end:
-            # The thread was waiting in the gap, so only functions that it waits in span the gap.
+            # The thread was off the CPU in the gap, so only functions where that happens span it.
             shared = min(shared, max(_common_depth(titles, thread.waited_in), 1))
         lines = thread.close(shared)
         thread.starts += range(start + shared, start + len(titles))
         thread.titles, thread.end = titles, max(at, start + _MIN_SAMPLE_WIDTH)
 
-        title, members = self._texts_of(stack, is_running)
+        title, members = self._texts_of(stack, state)
         track = b',"track":"0x%x"' % task_track_id(task) if task else b""
         args = b',"args":{%b,"tid":%d,"weight":%d%b}' % (members, tid, round(weight / 1000), track)
         return b"".join([*lines, thread.slice(title, start + len(titles), args)])
@@ -102,17 +103,18 @@ class FlameChart:
             )
         return titles
 
-    def _texts_of(self, stack: Stack, is_running: bool) -> tuple[bytes, bytes]:
+    def _texts_of(self, stack: Stack, state: ThreadState) -> tuple[bytes, bytes]:
         """A sample's name, and the first of its args, as JSON."""
-        if not (texts := self._texts.get((stack.id, is_running))):
-            name = state = "running" if is_running else "waiting"
-            members = {"stack_id": stack.id, "state": state}
+        if not (texts := self._texts.get((stack.id, state))):
+            name = SAMPLE_LABELS[state].name
+            members = {"stack_id": stack.id, "state": name}
             if frame := stack.innermost_line:
-                name = f"{'' if is_running else 'waiting at '}{frame.file_name}:{frame.line}"
+                prefix = "" if state == ThreadState.RUNNING else f"{name} at "
+                name = f"{prefix}{frame.file_name}:{frame.line}"
                 if self._with_source and frame.source and frame.line:
                     members["code"] = frame.source.line(frame.line)[:_MAX_CODE_LENGTH]
             encode = msgspec.json.encode
-            texts = self._texts[stack.id, is_running] = encode(name), encode(members)[1:-1]
+            texts = self._texts[stack.id, state] = encode(name), encode(members)[1:-1]
         return texts
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import profd
-from profd.daemon.cgroups import memory_cgroup_of
+from profd.sources.cgroups import memory_cgroup_of
 from tests.support.analysis import only_finding
 from tests.support.host import until
 from tests.support.requirements import require

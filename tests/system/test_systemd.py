@@ -86,12 +86,17 @@ class TestInsideItsSandbox:
             samples = Trace(sandboxed.export()).samples()
             return {(s.python[-1].function, s.args["state"]) for s in samples if s.python}
 
+        def has_counters():
+            trace = Trace(sandboxed.export())
+            return all(map(trace.counter, ["private_memory", "run_queue_delay", "threads"]))
+
         program = sandboxed.start("system/spin", "and-sleep", user="alice")
         program.reached()
         try:
             assert until(sampler)["backend"] == "ebpf"
             until(lambda: functions_and_states() >= {("spin", "running"), ("asleep", "waiting")})
             assert "spin (" in sandboxed.profctl("stacks", user="alice").stdout
+            until(has_counters)
         finally:
             kill_program(program)
 

@@ -1,8 +1,8 @@
-"""A process's memory cgroup is found and read under v1, v2 and both, in copies of their files."""
+"""A process's cgroups are found and read under v1, v2 and both, in copies of their files."""
 
 import pytest
 
-from profd.daemon.cgroups import MemoryUse, memory_cgroup_of
+from profd.sources.cgroups import MemoryUse, cpu_cgroup_of, memory_cgroup_of
 
 V1_UNLIMITED = 9223372036854771712
 
@@ -11,12 +11,12 @@ V1_UNLIMITED = 9223372036854771712
 def cgroup_in(tmp_path):
     """Writes /proc and the cgroup files, and finds the cgroup of process 7."""
 
-    def find(membership, mounts, files):
+    def find(membership, mounts, files, cgroup_of=memory_cgroup_of):
         mountinfo = "".join(f"1 2 0:3 {line}\n" for line in mounts).replace("TOP", str(tmp_path))
         for name, text in {"7/cgroup": membership, "self/mountinfo": mountinfo, **files}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}")
-        return memory_cgroup_of(7, tmp_path)
+        return cgroup_of(7, tmp_path)
 
     return find
 
@@ -70,3 +70,28 @@ def test_a_container_has_only_its_own_cgroup_mounted(cgroup_in):
 
 def test_a_cgroup_outside_our_namespace_is_not_guessed_at(cgroup_in):
     assert cgroup_in("0::/../other\n", ["/ TOP/v2 rw - cgroup2 cgroup rw"], {}) is None
+
+
+def test_v2_has_the_quota_and_throttling_of_the_tightest_ancestor(cgroup_in):
+    files = {
+        "v2/job/cpu.max": "400000 100000\n",
+        "v2/job/step/cpu.max": "25000 50000\n",
+        "v2/job/step/cpu.stat": "usage_usec 9\nnr_periods 40\nnr_throttled 30\nthrottled_usec 7\n",
+        "v2/job/step/task/cpu.max": "max 100000\n",
+        "v2/job/step/task/cpu.stat": "usage_usec 9\nnr_periods 0\nnr_throttled 0\n",
+    }
+    mounts = ["/ TOP/v2 rw - cgroup2 cgroup2 rw"]
+    quota = cgroup_in("0::/job/step/task\n", mounts, files, cpu_cgroup_of).tightest_quota()
+    assert (quota.cores, quota.periods()) == (0.5, (40, 30))
+
+
+@pytest.mark.parametrize(("microseconds", "cores"), [(150000, 1.5), (-1, None)])
+def test_v1_has_the_quota_of_the_cpu_controller(cgroup_in, microseconds, cores):
+    mounts = [
+        "/ TOP/set rw - cgroup cgroup rw,cpuset",
+        "/ TOP/v1 rw - cgroup cgroup rw,cpu,cpuacct",
+    ]
+    files = {"v1/a/cpu.cfs_quota_us": microseconds, "v1/a/cpu.cfs_period_us": 100000}
+    cgroup = cgroup_in("3:cpu,cpuacct:/a\n2:cpuset:/b\n0::/\n", mounts, files, cpu_cgroup_of)
+    quota = cgroup.tightest_quota()
+    assert (quota and quota.cores) == cores

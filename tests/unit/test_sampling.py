@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from profd.sources.stacks.schedule import BUDGET, Schedule, fair_share
-from profd.stacks import Frame, Sample, Stack
+from profd.stacks import Frame, Sample, Stack, ThreadState
 from profd.trace.flame_chart import FlameChart
 
 MS = 10**6  # in ns
@@ -40,8 +40,11 @@ def test_a_function_is_not_drawn_across_the_time_for_which_its_thread_waited():
     def stack(leaf):
         return Stack([Frame("main", "a.py", 1), Frame("loop", "a.py", 2), Frame(leaf, "a.py", 3)])
 
-    samples = [Sample(100 * MS, MS, 1, 0, False, stack("nap"))]
-    samples += [Sample(n * 100 * MS, 50 * MS, 1, 0, True, stack("spin")) for n in range(2, 12)]
+    samples = [Sample(100 * MS, MS, 1, 0, ThreadState.WAITING, stack("nap"))]
+    samples += [
+        Sample(n * 100 * MS, 50 * MS, 1, 0, ThreadState.RUNNING, stack("spin"))
+        for n in range(2, 12)
+    ]
     chart = FlameChart()
     text = b"".join(chart.add(1, sample, 0) for sample in samples) + chart.finish()
     drawn_ms = Counter()

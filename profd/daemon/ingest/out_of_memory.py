@@ -7,9 +7,10 @@ and if its own cgroup has had a victim. The count is read once a second, and at 
 
 from pathlib import Path
 
-from profd.daemon import cgroups, processes
-from profd.daemon.cgroups import MemoryCgroup, MemoryUse
+from profd.daemon import processes
 from profd.daemon.ingest.client import Client
+from profd.sources import cgroups
+from profd.sources.cgroups import MemoryCgroup, MemoryUse
 
 _HOST_COUNTERS = Path("/proc/vmstat")
 

@@ -7,6 +7,7 @@ eBPF: they are polled under either backend.
     sampler.py      the sampler's thread, and the interface for the rest of the daemon
     program.py      what the sampler needs to know about a client
     target.py       the sampling of one client, with either backend
+    ledger.py       weighs one thread's samples, so that they add up to its wall time
     schedule.py     how often each client is polled, within a CPU budget
 
     sampler.bpf.c   the eBPF program, whose constants and records are mirrored in bpf_layout.py

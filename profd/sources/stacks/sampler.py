@@ -29,6 +29,10 @@ log = logging.getLogger(__name__)
 
 # Seconds between polls that cannot sample running threads, as when eBPF does that.
 _SLOW_POLL_PERIOD = 1.0
+# Polls a second of a program whose threads go in and out of waits. It is lower if `sample_rate` is
+# below its default: no more than _MAX_WAIT_RATE_RATIO times that.
+_WAIT_RATE = 25
+_MAX_WAIT_RATE_RATIO = 4 / 3
 # Seconds between polls of a program that has used no CPU for _IDLE_AFTER_NS.
 _IDLE_POLL_PERIOD = 0.25
 _IDLE_AFTER_NS = 2 * 10**9
@@ -36,8 +40,6 @@ _IDLE_AFTER_NS = 2 * 10**9
 _START_DELAY = 0.25
 # Seconds on one program after which the thread counts as stuck. Callers wait no longer than this.
 _STUCK_TIMEOUT = 1.0
-# A poll that comes very late counts for no more than this many of its intervals.
-_MAX_WEIGHT_INTERVALS = 3
 # Samples kept for the recorder, which may be waiting for its disk. Further ones count as lost.
 _MAX_PENDING_SAMPLES = 200_000
 
@@ -45,6 +47,11 @@ _MAX_PENDING_SAMPLES = 200_000
 class _Settings(NamedTuple):
     mode: str  # one of config.SAMPLERS
     rate: int  # samples a second
+
+    @property
+    def wait_interval(self) -> float:
+        """The seconds between polls that are to show where threads wait briefly."""
+        return 1 / min(_WAIT_RATE, self.rate * _MAX_WAIT_RATE_RATIO)
 
 
 @dataclass(eq=False)
@@ -245,13 +252,15 @@ class Sampler:
         try:
             target.decode_records()
             if not is_wanted or entry.has_failed:
-                self._detach(target)
+                target.detach(self._ebpf)
                 schedule.due = now + _SLOW_POLL_PERIOD
             elif entry.settings or now >= schedule.due:
                 self._apply_settings(entry)
                 if schedule.is_due(now) or (is_urgent and schedule.can_afford_extra(now)):
                     self._poll(entry, is_urgent, share, dither)
-            self._deliver(target, flush_waits=is_urgent or not is_wanted)
+                else:
+                    self._settle(entry, is_urgent)
+            self._deliver(target)
         except Exception:
             log.exception("stopped sampling pid %d; this is a bug in profd", target.program.pid)
             entry.has_failed = True
@@ -263,14 +272,10 @@ class Sampler:
             raise _ThreadReplaced
         self._current_entry = None
 
-    def _detach(self, target: SamplingTarget) -> None:
-        if self._ebpf:
-            target.detach(self._ebpf)
-
     def _apply_settings(self, entry: _Entry) -> None:
         target, settings = entry.target, self._settings
         if entry.settings != settings or target.has_new_interpreter:
-            self._detach(target)
+            target.detach(self._ebpf)
             target.why_no_ebpf = None
             if self._ebpf and settings.mode in ("auto", "ebpf"):
                 target.attach(self._ebpf, settings.rate)
@@ -279,23 +284,38 @@ class Sampler:
 
     def _poll(self, entry: _Entry, is_urgent: bool, share: float, dither: float) -> None:
         target, schedule = entry.target, entry.schedule
-        mode, rate = self._settings
         now = time.monotonic()
         cpu_before = time.thread_time()
-        if target.attachment or mode != "ebpf":  # that mode does not fall back to polling
-            target.poll(round(_MAX_WEIGHT_INTERVALS * 1e9 * schedule.interval), is_urgent)
+        if target.attachment or self._settings.mode != "ebpf":  # which never falls back to polling
+            target.poll(schedule.interval, is_urgent)
+        if self._ebpf and target.attachment:
+            # Samples from before the poll must not be reported after it. They are not its cost.
+            decoding_began = time.thread_time()
+            self._ebpf.drain()
+            target.decode_records()
+            cpu_before += time.thread_time() - decoding_began
         if target.why_unreadable == CLOSED:
-            self._detach(target)
-        wanted_interval = 1 / rate
-        if target.attachment or target.why_unreadable or mode == "ebpf":
-            wanted_interval = _SLOW_POLL_PERIOD
-        elif time.monotonic_ns() - target.last_active_at > _IDLE_AFTER_NS:
-            wanted_interval = max(wanted_interval, _IDLE_POLL_PERIOD)
-        schedule.note_look(now, time.thread_time() - cpu_before, wanted_interval, share, dither)
+            target.detach(self._ebpf)
+        self._settle(entry, is_urgent)
+        cost = time.thread_time() - cpu_before
+        schedule.note_look(now, cost, self._wanted_interval(target), share, dither)
 
-    def _deliver(self, target: SamplingTarget, flush_waits: bool) -> None:
+    def _settle(self, entry: _Entry, is_urgent: bool) -> None:
+        interval = entry.schedule.interval if entry.schedule.is_slowed else 0
+        entry.target.settle(max(interval, self._settings.wait_interval), is_urgent)
+
+    def _wanted_interval(self, target: SamplingTarget) -> float:
+        settings = self._settings
+        if target.why_unreadable or (settings.mode == "ebpf" and not target.attachment):
+            return _SLOW_POLL_PERIOD
+        interval = _SLOW_POLL_PERIOD if target.attachment else 1 / settings.rate
+        if time.monotonic_ns() - target.last_active_at > _IDLE_AFTER_NS:
+            return max(interval, _IDLE_POLL_PERIOD)
+        return min(interval, settings.wait_interval) if target.expects_brief_waits else interval
+
+    def _deliver(self, target: SamplingTarget) -> None:
         """Moves a target's new samples to where take() finds them."""
-        if report := target.take_report(flush_waits):
+        if report := target.take_report():
             with self._lock:
                 pending = self._reports.setdefault(target.program, Report())
                 pending.lost += report.lost

@@ -1,23 +1,35 @@
 """Samples one program for sampler.py, with eBPF if it is attached and otherwise by polling.
 
-A sample's weight is the time that it stands for. A thread that waits is walked once, and its
-sample gains weight at each poll for as long as the thread gets no CPU.
+What either finds goes into a ledger for each thread, which gives the samples their weights. A
+thread that waits is walked once, and not again for as long as it gets no CPU.
 """
 
 import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from profd.sources.procfs import SchedStat
 from profd.sources.stacks.ebpf import Attachment, Ebpf, RawSample
 from profd.sources.stacks.inspector import CLOSED, Inspector, explain
+from profd.sources.stacks.ledger import UNKNOWN_STACK, Ledger, Location
 from profd.sources.stacks.program import Program, SourceResolver
 from profd.sources.stacks.walker import StackSnapshot
 from profd.stacks import TORN, Frame, Sample, Stack
 
 # This native frame is left out, since the Python frame above it says the same, and better.
 _EVAL_LOOP = "_PyEval_EvalFrameDefault"
-_MAX_WAIT_WEIGHT_NS = 10 * 10**9  # a longer wait is reported as several samples
-_MIN_WAIT_POLL_NS = 2 * 10**8  # waiting threads are sampled no more often than this
+_WINDOW_NS = 5 * 10**8  # the first poll after this long settles the ledgers
+_MAX_WINDOW_NS = 2 * 10**9  # after this long they are settled even without a poll
+_QUIET_AFTER_NS = 2 * 10**9  # under eBPF, a longer wait is checked only once in each window
+# For how long brief waits are expected: in a new program, and after the last ones.
+_FIRST_WAITS_NS = 2 * 10**9
+_MORE_WAITS_NS = 10 * 10**9
+# A thread's time in one state is left for later samples up to this many polls' worth, within these
+# bounds. So many polls in a row rarely miss it.
+_OWED_POLLS = 5
+_MIN_OWED_NS = 2 * 10**8
+_MAX_OWED_NS = 5 * 10**9
+_MAX_CLAIM_POLLS = 3  # a poll that comes very late stands for no more than this many intervals
 _THREAD_NAME_TTL_NS = 5 * 10**8  # how long a name is cached; a thread may rename itself
 _MAX_CACHED_FRAMES = 20_000  # in all of a program's cached stacks; past this they are discarded
 _STACK_OVERHEAD_FRAMES = 4  # what a cached stack costs beyond its frames
@@ -36,22 +48,11 @@ class Report:
     lost: int = 0
 
 
-@dataclass
-class _Wait:
-    """A thread that was waiting at the last poll."""
-
-    activity: bytes | None  # from Threads.activity(); the wait ends when this changes
-    stack: Stack
-    task: int
-    seen_at: int  # ns
-    weight: int  # ns that have not been reported yet
-
-
-class _WalkedThread(NamedTuple):
+class _PolledThread(NamedTuple):
     tid: int
-    is_running: bool
-    weight: int  # ns
-    snapshot: StackSnapshot
+    totals: SchedStat | None
+    is_waiting: bool
+    snapshot: StackSnapshot  # it has no frames if they were not read
 
 
 class SamplingTarget:
@@ -70,10 +71,15 @@ class SamplingTarget:
         self.torn_samples = 0
         self.last_active_at = now  # of the last poll that found that it may have run
         self._polled_at = now
-        self._waits_polled_at = now
+        self._all_polled_at = now  # of the last poll that left out no thread
+        self._settled_at = now
+        self._expects_waits_until = now + _FIRST_WAITS_NS
         # The process's CPU time at the last poll, if that found all its threads waiting.
         self._idle_cpu_time: int | None = None
-        self._waits: dict[int, _Wait] = {}
+        self._ledgers: dict[int, Ledger] = {}
+        self._ended: set[int] = set()  # threads whose ledgers are to be closed
+        self._helpers: set[int] = set()  # threads outside Python, in a Python program
+        self._max_owed = _MIN_OWED_NS
         self._report = Report()
         self._thread_names: dict[int, str] = {}
         self._names_cached_at = 0
@@ -91,6 +97,11 @@ class SamplingTarget:
         python = self.program.interpreter()
         return python is not None and python != self.attachment.python
 
+    @property
+    def expects_brief_waits(self) -> bool:
+        """Whether a thread has lately been going in and out of waits, which only polls can see."""
+        return self._polled_at < self._expects_waits_until
+
     def attach(self, ebpf: Ebpf, rate: int) -> None:
         """Starts sampling with eBPF, or else sets `why_no_ebpf`."""
         try:
@@ -106,14 +117,16 @@ class SamplingTarget:
         else:  # the pid may belong to another process by now
             self.attachment.stop()
 
-    def detach(self, ebpf: Ebpf) -> None:
-        """Stops sampling with eBPF, and keeps the samples that it has taken."""
-        if self.attachment:
+    def detach(self, ebpf: Ebpf | None) -> None:
+        """Stops sampling with eBPF, and reports all the samples so far."""
+        if ebpf and self.attachment:
             self.attachment.stop()
             ebpf.drain()
             self.decode_records()
             ebpf.detach(self.attachment)
             self.attachment = None
+        self._end_all_threads()
+        self._close_ledgers(self._ended)
 
     def decode_records(self) -> None:
         """Turns the drained eBPF records into samples."""
@@ -131,9 +144,8 @@ class SamplingTarget:
             if time.thread_time() - cpu_before > credit:
                 attachment.drop_unread()
             elif (raw := attachment.read_record()) and (stack := self._stack_of(raw, attachment)):
-                self._end_wait(raw.tid)
                 self._idle_cpu_time = None
-                self._add_sample(raw.at, attachment.period, raw.tid, raw.task, True, stack)
+                self._ledger_of(raw.tid).add_cpu_sample(raw.at, Location(stack, raw.task))
         self._decoding_credit = credit - (time.thread_time() - cpu_before)
         self._decoded_at = now
         self._report.lost += attachment.new_losses()
@@ -150,116 +162,146 @@ class SamplingTarget:
             frames.append(native)
         return self._cache_stack(key, frames)
 
-    def poll(self, max_weight: int, is_urgent: bool) -> None:
-        """Samples the threads that wait, and without eBPF those that run too.
+    def poll(self, interval: float, is_urgent: bool) -> None:
+        """Reads the threads' totals, and the stacks that eBPF does not sample.
 
-        `max_weight` limits the ns that a late poll counts for. An urgent poll samples the waiting
-        threads however recently that was last done.
+        `interval` is the seconds that were meant to pass since the last poll.
         """
         now = time.monotonic_ns()
-        running_weight = min(now - self._polled_at, max_weight)
-        waiting_weight = min(now - self._waits_polled_at, max_weight + _MIN_WAIT_POLL_NS)
-        self._polled_at = now
+        polls_all = is_urgent or now - self._all_polled_at >= _WINDOW_NS
         cpu_time = self.inspector.threads.cpu_time()
         if self.program.is_paused:
-            self._end_all_waits()
+            self._end_all_threads()
         elif cpu_time is not None and cpu_time == self._idle_cpu_time:  # no thread has run
-            for tid in self._waits:
-                self._extend_wait(tid, now)
-        elif waiting_weight >= _MIN_WAIT_POLL_NS or is_urgent:
+            for ledger in self._ledgers.values():
+                ledger.extend_wait(now)
+        else:
             self.last_active_at = now
             self._idle_cpu_time = cpu_time  # until a thread is found running
-            self._poll_threads(running_weight, waiting_weight)
-        else:  # it is too soon for the waiting threads
-            self.last_active_at = now
-            self._idle_cpu_time = None
-            self._poll_threads(running_weight, waiting_weight=0)
-            return
-        self._waits_polled_at = now
+            self._poll_threads(now, polls_all, round(_MAX_CLAIM_POLLS * 1e9 * interval))
+        self._polled_at = now
+        if polls_all:
+            self._all_polled_at = now
 
-    def _poll_threads(self, running_weight: int, waiting_weight: int) -> None:
-        """Samples the running and the waiting threads. It skips either kind if its weight is 0."""
-        if self.attachment:
-            running_weight = 0
+    def _poll_threads(self, now: int, polls_all: bool, max_claim: int) -> None:
         try:
-            states = self.inspector.python_threads()
-            if states is None:  # it has no Python to walk
-                states = dict.fromkeys(self.inspector.threads.all(), 0)
-            activity = {tid: self.inspector.threads.activity(tid) for tid in states}
-            self._update_waits(activity, extend=waiting_weight != 0)
-            walked = [
+            states = self._threads_to_poll(now, polls_all)
+            polled = [
                 thread
                 for tid, state in states.items()
-                if tid not in self._waits
-                and (thread := self._walk_thread(tid, state, running_weight, waiting_weight))
+                if (thread := self._poll_thread(tid, state, now))
             ]
             self.why_unreadable = None if self.program.is_still_readable() else CLOSED
         except OSError as error:
             self.why_unreadable = explain(error)
         if self.why_unreadable:
-            self._end_all_waits()
-        elif walked:
-            self._add_walked(walked, activity)
+            self._end_all_threads()
+        elif polled:
+            # This must follow the walks, since a module may have begun to run during them.
+            self._refresh_stack_cache(polled[-1].snapshot.at)
+            for tid, totals, is_waiting, snapshot in polled:
+                location = self._location_of(snapshot)
+                if not location and is_waiting and totals == self.inspector.threads.totals(tid):
+                    location = Location(UNKNOWN_STACK, 0)  # it did not just wake up
+                self._ledgers[tid].add_poll(snapshot.at, totals, is_waiting, location, max_claim)
 
-    def _update_waits(self, activity: dict[int, bytes | None], extend: bool) -> None:
-        """Ends the waits of threads that may have run, and extends the others if asked to."""
-        for tid, wait in list(self._waits.items()):
-            if not wait.activity or wait.activity != activity.get(tid):
-                self._end_wait(tid)
-            elif extend:
-                self._extend_wait(tid, self._polled_at)
+    def _threads_to_poll(self, now: int, polls_all: bool) -> dict[int, int]:
+        """Returns the address of each one's Python state, or 0, by tid. Raises OSError."""
+        states = self.inspector.python_threads()
+        if states is None:  # it has no Python to walk
+            states = dict.fromkeys(self.inspector.threads.all(), 0)
+        self._helpers = self._ledgers.keys() - states.keys()
+        if polls_all:
+            return dict.fromkeys(self._helpers, 0) | states
+        skipped = set(self._helpers)
+        if self.attachment:
+            ledgers = self._ledgers.items()
+            skipped |= {tid for tid, each in ledgers if each.time_in_wait(now) > _QUIET_AFTER_NS}
+        if skipped:
+            self._idle_cpu_time = None  # since those may have run
+        return {tid: state for tid, state in states.items() if tid not in skipped}
 
-    def _walk_thread(
-        self, tid: int, state: int, running_weight: int, waiting_weight: int
-    ) -> _WalkedThread | None:
-        if is_running := self.inspector.threads.describe(tid).state == "running":
-            self._idle_cpu_time = None
-        if not (weight := running_weight if is_running else waiting_weight):
+    def _poll_thread(self, tid: int, state: int, now: int) -> _PolledThread | None:
+        """Returns None if the thread has ended, or is still in the same wait. Raises OSError."""
+        ledger = self._ledger_of(tid)
+        totals = self.inspector.threads.totals(tid)
+        if ledger.is_in_same_wait(totals):
+            ledger.extend_wait(now)
             return None
-        snapshot = self.inspector.frames(tid, state, is_running)
-        return _WalkedThread(tid, is_running, weight, snapshot) if snapshot.frames else None
+        activity = self.inspector.threads.describe(tid).state
+        if activity == "ended":
+            self._ended.add(tid)
+            return None
+        if ledger.polled_at is None:
+            self._begin(ledger, tid, totals, now)
+        is_ready = activity == "running"
+        # eBPF shows where a thread runs, but not where it is woken and then finds no core.
+        if is_ready and self.attachment and not (state and ledger.was_runnable):
+            snapshot = StackSnapshot([], 0, time.monotonic_ns())
+        else:
+            snapshot = self.inspector.frames(tid, state, is_ready)
+        if is_ready or not snapshot.frames:
+            self._idle_cpu_time = None
+        return _PolledThread(tid, totals, not is_ready, snapshot)
 
-    def _add_walked(self, walked: list[_WalkedThread], activity: dict[int, bytes | None]) -> None:
-        # This must follow the walks, since a module may have begun to run during them.
-        self._refresh_stack_cache(walked[-1].snapshot.at)
-        for tid, is_running, weight, (frames, task, at) in walked:
-            key = tuple(frames)
-            stack = self._stacks.get(key) or self._cache_stack(key, frames)
-            if is_running:
-                self._add_sample(at, weight, tid, task, True, stack)
-            else:
-                self._waits[tid] = _Wait(activity[tid], stack, task, at, weight)
+    def _begin(self, ledger: Ledger, tid: int, totals: SchedStat | None, now: int) -> None:
+        """Counts a new thread's time from its start, and an older one's from now."""
+        age = self.inspector.threads.age(tid)
+        if age is not None and now - age > self._all_polled_at:
+            ledger.begin(now - age, SchedStat(0, 0, 0), switches=0)
+        else:
+            ledger.begin(now, totals, self.inspector.threads.switches(tid))
 
-    def _extend_wait(self, tid: int, now: int) -> None:
-        wait = self._waits[tid]
-        wait.weight += max(now - wait.seen_at, 0)
-        wait.seen_at = now
-        if wait.weight >= _MAX_WAIT_WEIGHT_NS:
-            self._report_wait(tid, wait)
+    def _location_of(self, snapshot: StackSnapshot) -> Location | None:
+        if not snapshot.frames:
+            return None
+        key = tuple(snapshot.frames)
+        stack = self._stacks.get(key) or self._cache_stack(key, snapshot.frames)
+        return Location(stack, snapshot.task)
 
-    def _report_wait(self, tid: int, wait: _Wait) -> None:
-        if wait.weight:
-            self._add_sample(wait.seen_at, wait.weight, tid, wait.task, False, wait.stack)
-        wait.weight = 0
+    def _ledger_of(self, tid: int) -> Ledger:
+        if not (ledger := self._ledgers.get(tid)):
+            period = self.attachment.period if self.attachment else 0
+            ledger = self._ledgers[tid] = Ledger(self.inspector.shown_id(tid), period)
+            self._thread_name(tid, time.monotonic_ns())  # it may have ended by its first report
+        return ledger
 
-    def _end_wait(self, tid: int) -> None:
-        if wait := self._waits.pop(tid, None):
-            self._report_wait(tid, wait)
-
-    def _end_all_waits(self) -> None:
+    def _end_all_threads(self) -> None:
         self._idle_cpu_time = None
-        for tid in list(self._waits):
-            self._end_wait(tid)
+        self._ended = set(self._ledgers)
 
-    def _add_sample(
-        self, at: int, weight: int, tid: int, task: int, is_running: bool, stack: Stack
-    ) -> None:
-        shown_id = self.inspector.shown_id(tid)
-        if shown_id not in self._report.thread_names:
-            self._report.thread_names[shown_id] = self._thread_name(tid, at)
-        if stack.frames[-1] == TORN:
-            self.torn_samples += 1
-        self._report.samples.append(Sample(at, weight, shown_id, task, is_running, stack))
+    def settle(self, wait_interval: float, is_urgent: bool) -> None:
+        """Weighs and reports the samples so far, if that is due or urgent.
+
+        `wait_interval` is the seconds between the polls of a program that has brief waits.
+        """
+        owed = round(_OWED_POLLS * 1e9 * wait_interval)
+        self._max_owed = min(max(owed, _MIN_OWED_NS), _MAX_OWED_NS)
+        self._close_ledgers(self._ended)
+        now = time.monotonic_ns()
+        is_due = self._all_polled_at > self._settled_at or now - self._settled_at > _MAX_WINDOW_NS
+        if not (is_due or is_urgent):
+            return
+        self._settled_at = now
+        for tid, ledger in self._ledgers.items():
+            if is_urgent or ledger.is_worth_settling:
+                switches = self.inspector.threads.switches(tid) if ledger.has_run else None
+                is_helper = tid in self._helpers  # which is polled too rarely to owe little
+                max_owed = _MAX_OWED_NS if is_helper else self._max_owed
+                self._add_samples(tid, ledger.settle(switches, max_owed))
+                if ledger.has_brief_waits and not is_helper:
+                    self._expects_waits_until = now + _MORE_WAITS_NS
+
+    def _close_ledgers(self, tids: set[int]) -> None:
+        for tid in tids:
+            self._add_samples(tid, self._ledgers.pop(tid).close(self._max_owed))
+        self._ended = set()
+
+    def _add_samples(self, tid: int, samples: list[Sample]) -> None:
+        if samples:
+            self._report.thread_names[samples[0].tid] = self._thread_name(tid, samples[-1].at)
+            self.torn_samples += sum(sample.stack.frames[-1] == TORN for sample in samples)
+            self._report.samples += samples
 
     def _thread_name(self, tid: int, now: int) -> str:
         if now - self._names_cached_at > _THREAD_NAME_TTL_NS:
@@ -282,11 +324,8 @@ class SamplingTarget:
         stack = self._stacks[key] = Stack(map(self._resolve_source, frames))
         return stack
 
-    def take_report(self, flush_waits: bool) -> Report | None:
-        """Returns what is new, if anything. Waits that go on are included only if `flush_waits`."""
-        if flush_waits:
-            for tid, wait in self._waits.items():
-                self._report_wait(tid, wait)
+    def take_report(self) -> Report | None:
+        """Returns what has been settled since the last call, if anything."""
         if not (self._report.samples or self._report.lost):
             return None
         report, self._report = self._report, Report()

@@ -1,15 +1,16 @@
 """Reads the names and states of a process's threads from /proc, for the polling sampler."""
 
-import contextlib
 import os
 import time
 from typing import NamedTuple
 
+from profd.sources import procfs
+
 # By the letter in /proc's stat file. Any other letter means "waiting".
 _STATES = {b"R": "running", b"T": "stopped", b"t": "stopped", b"D": "blocked", b"Z": "ended"}
 _MAX_CACHED_NAMES = 4096  # past this they are discarded, since threads come and go
-_MAX_FILE_BYTES = 8192  # enough for any file that is read here
-_CPUCLOCK_SCHED = 2  # the kernel's number for a clock of precise CPU time
+_TICK_NS = 10**9 // os.sysconf("SC_CLK_TCK")
+_START_TIME_FIELD = 19  # in the stat file, counted from the state
 
 
 class Thread(NamedTuple):
@@ -32,9 +33,7 @@ class Threads:
         self.main = self._tid_of(pid)
 
     def daemon_tids(self) -> set[int]:
-        with contextlib.suppress(OSError):
-            return set(map(int, os.listdir(f"/proc/{self._pid}/task")))
-        return set()
+        return procfs.thread_ids(self._pid)
 
     def all(self) -> list[int]:
         """Lists the tids."""
@@ -47,19 +46,27 @@ class Threads:
 
     def cpu_time(self) -> int | None:
         """Returns the CPU time of the whole process in ns, or None if it has gone."""
-        clock = ~self._pid << 3 | _CPUCLOCK_SCHED  # as clock_getcpuclockid() computes it
-        with contextlib.suppress(OSError):
-            return time.clock_gettime_ns(clock)
-        return None
+        return procfs.cpu_time(self._pid)
 
     def has_memory(self) -> bool:
         """Whether the process has an address space, which it loses as soon as it begins to exit."""
         return self._read(self._pid, "statm")[:2] not in (b"", b"0 ")
 
-    def activity(self, tid: int) -> bytes | None:
-        """Returns a value that changes whenever the thread gets a CPU, if the kernel keeps one."""
-        text = self._read(self._daemon_tid_of(tid), "schedstat")
-        return None if text in (b"", b"0 0 0\n") else text
+    def totals(self, tid: int) -> procfs.SchedStat | None:
+        return procfs.schedstat(self._pid, self._daemon_tid_of(tid))
+
+    def switches(self, tid: int) -> int | None:
+        """Returns how many times a thread has begun to wait."""
+        status = self._read(self._daemon_tid_of(tid), "status")
+        return procfs.number_after(status, b"voluntary_ctxt_switches:")
+
+    def age(self, tid: int) -> int | None:
+        """Returns the ns since a thread began, to within 5 ms."""
+        fields = self._read(self._daemon_tid_of(tid), "stat").rpartition(b") ")[2].split()
+        if len(fields) <= _START_TIME_FIELD:
+            return None
+        began = int(fields[_START_TIME_FIELD]) * _TICK_NS + _TICK_NS // 2
+        return max(time.clock_gettime_ns(time.CLOCK_BOOTTIME) - began, 0)
 
     def describe(self, tid: int) -> Thread:
         # The file reads "TID (NAME) STATE ...", and the name may itself hold brackets.
@@ -93,11 +100,4 @@ class Threads:
 
     def _read(self, daemon_tid: int, name: str) -> bytes:
         """Reads one of a thread's files in /proc. It is empty if that fails."""
-        try:
-            file = os.open(f"/proc/{self._pid}/task/{daemon_tid}/{name}", os.O_RDONLY)
-            try:
-                return os.read(file, _MAX_FILE_BYTES)
-            finally:
-                os.close(file)
-        except OSError:
-            return b""
+        return procfs.read(f"/proc/{self._pid}/task/{daemon_tid}/{name}")

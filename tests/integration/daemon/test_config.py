@@ -100,6 +100,7 @@ class TestPerProgramSettings:
         trace = Trace(*shared_daemon.dump())
         assert trace.counter("rss", default)
         assert not trace.counter("rss", without_memory)
+        assert not trace.counter("private_memory", without_memory)
 
     def test_status_shows_an_invalid_variable(self, host, shared_daemon):
         self.start_client(host, PROFD_RING_SIZE="big")
