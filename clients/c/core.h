@@ -77,7 +77,7 @@ enum profd_declaration {
     PROFD_DECLARE_INTERPRETER = 1,
     /* A source file: when it was read (8 bytes of monotonic ns), its path, NUL, then its text. */
     PROFD_DECLARE_SOURCE,
-    /* JSON: a warning, a rank or a GPU. See profd/daemon/ingest/shared_memory/declarations.py. */
+    /* JSON: a warning, a rank, a GPU or versions. See `Fact` in the daemon's declarations.py. */
     PROFD_DECLARE_FACT,
 };
 
@@ -175,6 +175,8 @@ static inline void profd_core_set_failed(profd_handle range) {
 PROFD_EXPORT void profd_core_end(profd_track *track, profd_handle range);
 /* Ends a range on a track of its own, at a past time in monotonic ns. A time of 0 means now. */
 PROFD_EXPORT void profd_core_end_at(profd_handle range, uint64_t time);
+/* Moves the start of an open range on a track of its own back to a past time, in monotonic ns. */
+PROFD_EXPORT void profd_core_backdate(profd_handle range, uint64_t start);
 /* Returns a range's name (for an operator, its unique name), which is valid while it is open.
  * `data` is NULL if the range is not being recorded. */
 PROFD_EXPORT profd_text profd_core_name_of(profd_handle range);
@@ -206,6 +208,8 @@ PROFD_EXPORT void profd_core_record(profd_span span, const profd_label *label, p
 
 /* Ends the open step, if any, and begins the next. */
 PROFD_EXPORT void profd_core_step(profd_track *track);
+/* As profd_core_step, and gives the new step these details as well as its number. */
+PROFD_EXPORT void profd_core_step_with(profd_track *track, profd_text details);
 /* Ends the open step without beginning another. Unless `keep`, the step is not recorded. */
 PROFD_EXPORT void profd_core_end_step(bool keep);
 /* Returns how many steps this process has begun. */

@@ -123,6 +123,13 @@ void profd_core_annotate(profd_handle range, profd_text details) {
     publish_details(&session->shared->slots[handle_slot(range)], kept);
 }
 
+void profd_core_backdate(profd_handle range, uint64_t start) {
+    struct session *session = existing_session();
+    if (!session || !is_open(session, range)) return;
+    struct event *event = &session->shared->slots[handle_slot(range)].event;
+    if (event->track == TRACK_OWN && start < event->start) event->start = start;
+}
+
 static void reset_open_range(struct open_range *open) {
     if (open->child_counts) free(open->child_counts);
     open->child_counts = NULL;
@@ -170,7 +177,7 @@ profd_text profd_core_name_of(profd_handle range) {
 }
 
 /* A step need not nest with the ranges around it, so it has a track of its own. */
-void profd_core_step(profd_track *track) {
+void profd_core_step_with(profd_track *track, profd_text details) {
     struct session *session = ensure_session();
     if (!session) return;
     char data[40];
@@ -185,8 +192,11 @@ void profd_core_step(profd_track *track) {
     /* Begin the next step before ending this one, so that the daemon always sees one open. */
     uint64_t boundary = next_timestamp(track);
     profd_handle next = profd_core_begin(track, PROFD_OWN_TRACK, &label, written(&out));
+    if (details.size) profd_core_annotate(next, details);
     profd_core_end_at(atomic_exchange(&session->shared->header.step, next), boundary);
 }
+
+void profd_core_step(profd_track *track) { profd_core_step_with(track, PROFD_NO_TEXT); }
 
 void profd_core_end_step(bool keep) {
     struct session *session = existing_session();

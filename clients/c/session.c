@@ -63,6 +63,7 @@ static void fill_header(struct session *session) {
     header->created = monotonic_ns();
     header->capacity = session->capacity;
     header->pid = (uint64_t)getpid();
+    header->parent_pid = (uint64_t)getppid();
     header->pid_namespace = stat("/proc/self/ns/pid", &namespace) ? 0 : namespace.st_ino;
     header->descriptor = (uint64_t)session->memory.number;
     header->address = (uintptr_t)header;

@@ -62,7 +62,12 @@ def set_mirror(mirror: object, /) -> None: ...
 def counter(
     name: str, value: SupportsFloat, *, domain: str | None = None, category: str | None = None
 ) -> None: ...
-def step() -> None: ...
+def step(
+    *,
+    samples: SupportsFloat | None = None,
+    tokens: SupportsFloat | None = None,
+    flops: SupportsFloat | None = None,
+) -> None: ...
 def pause() -> None: ...
 def resume() -> None: ...
 def task_hints() -> dict[str, int]:
@@ -87,6 +92,9 @@ def set_step_callback(callback: Callable[[], None], /) -> None:
 
 def named_op(name: str, type: str, args: Mapping[str, object] | None, code: object, /) -> range:
     """As `op`, but `name` is unique already. If `code` is a code object, it is the call site."""
+
+def backdate(handle: int, start: int, /) -> None:
+    """Moves the start of an open range from `start_range` back to a time that has passed."""
 
 def end_range_at(handle: int, args: Mapping[str, object], at: int, failed: bool = ..., /) -> None:
     """As `end_range`, but adds `args`, and ends it at a time that has passed (0 means now)."""

@@ -1,4 +1,4 @@
-"""Publishes the program's interpreter offsets, source files and crash to the daemon.
+"""Publishes the program's version, interpreter offsets, source files and crash to the daemon.
 
 `profctl run` also loads this into Pythons that lack profd, under another package name (see
 launch/startup/sitecustomize.py). So this module and those that it imports must use only relative
@@ -27,11 +27,18 @@ def _catch_crashes(offsets: dict[str, int]) -> None:
     _hooks.catch_fatal_signals(walk, faulthandlers_signals)
 
 
+def _declare_python_version() -> None:
+    """The pid 0 makes a fact hold for forked children too."""
+    version = sys.version.split()[0].encode()
+    _hooks.declare_fact(b'{"pid":0,"versions":{"python":"%b"}}' % version)
+
+
 def start(task_hints: dict[str, int]) -> None:
     """Publishes what is known now, and installs an audit hook for the rest."""
     if not _hooks.is_enabled():
         return
     try:
+        _declare_python_version()
         offsets = interpreter.describe(task_hints)
         _hooks.declare_interpreter(repr(offsets).replace("'", '"').encode())  # without json
         if "thread_frame" in offsets:

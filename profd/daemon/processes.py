@@ -23,6 +23,7 @@ _PIDFD_INFO = struct.Struct("Q52xi")  # the mask and the exit status, of struct 
 
 # Indices into the result of _stat_fields.
 _STATE = 0
+_PARENT = 1
 _FLAGS = 6
 _START_TIME = 19
 _PENDING_SIGNALS = 28
@@ -49,6 +50,15 @@ def start_time(pid: int) -> int | None:
     """Returns clock ticks after boot. Unlike psutil's time, this ignores the wall clock."""
     try:
         return int(_stat_fields(pid)[_START_TIME])
+    except (OSError, IndexError):
+        return None
+
+
+def start_time_and_parent(pid: int) -> tuple[int, int] | None:
+    """Returns what `start_time` does, and the pid of the parent, which is 0 if there is none."""
+    try:
+        fields = _stat_fields(pid)
+        return int(fields[_START_TIME]), int(fields[_PARENT])
     except (OSError, IndexError):
         return None
 

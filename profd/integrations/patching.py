@@ -27,6 +27,7 @@ OnResult = Callable[..., None]
 _IS_PROFD_WRAPPER = True  # stacks and call sites skip this file's frames
 
 _MAX_REASON_LENGTH = 300  # characters of an exception in a warning
+_MAX_VERSION_LENGTH = 64  # characters; the daemon ignores a longer one
 
 # The flags for `is_on`.
 LAYERS = SETTING_BITS["profile_layers"]
@@ -71,6 +72,12 @@ def declare_fact(**fact: str | int) -> None:
 @functools.cache
 def _declare_once(pid: int, **fact: str | int) -> None:
     _hooks.declare_fact(json.dumps({"pid": pid, **fact}).encode())
+
+
+def declare_versions(**versions: str | None) -> None:
+    """Tells the daemon the versions of software in this process, and in those that it forks."""
+    known = {name: str(text)[:_MAX_VERSION_LENGTH] for name, text in versions.items() if text}
+    _hooks.declare_fact(json.dumps({"pid": 0, "versions": known}).encode())
 
 
 def _no_context(*_: Any, **__: Any) -> None:

@@ -267,6 +267,7 @@ class Catalog:
             is_whole = file.id in self._whole
             window = (EARLIEST, LATEST) if is_whole else (selection.since, selection.until)
             self._select(file, *window, programs=True)
+        self._join_parents()
         self.counters_from, self.counters_to = selection.since, selection.until
         if selection.names_programs:
             files = [file for file in files if file.pids]
@@ -339,6 +340,20 @@ class Catalog:
                 self._note_exit(joined, exit.how, file.base + exit.at)
             if self.presence[joined].last > self._exit_times.get(joined, LATEST) + _MAX_AFTER_EXIT:
                 self.exits.pop(joined, None)
+
+    def _join_parents(self) -> None:
+        """Makes each `parent` a pid on the joined timeline, or None if that one is not selected."""
+        holders: dict[tuple[str, int], list[Process]] = {}  # of each host's pids, the newest first
+        for process in sorted(self.processes.values(), key=lambda each: -(each.started or 0)):
+            holders.setdefault((process.host, self.own_pids[process.pid]), []).append(process)
+        for pid, child in self.processes.items():
+            if child.parent is not None:
+                candidates = holders.get((child.host, child.parent), [])
+                born = child.started or LATEST
+                parent = next(
+                    (each.pid for each in candidates if (each.started or 0) <= born), None
+                )
+                self.processes[pid] = msgspec.structs.replace(child, parent=parent)
 
     def _note_exit(self, pid: int, exit: Exit, at: int) -> None:
         earlier = self.exits.get(pid)

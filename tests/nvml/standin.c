@@ -124,6 +124,11 @@ nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
 
 nvmlReturn_t nvmlShutdown(void) { return initialised-- ? OK : NVML_ERROR_UNINITIALIZED; }
 
+nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned size) {
+    snprintf(version, size, "580.65.06");
+    return OK;
+}
+
 const char *nvmlErrorString(nvmlReturn_t result) {
     (void)result;
     return "stand-in error";

@@ -69,6 +69,20 @@ def inside(trace, outer):
     ]
 
 
+def during(outer, events):
+    """Those of the events that start during the range `outer`."""
+    return [each for each in events if outer["ts"] <= each["ts"] <= outer["ts"] + outer["dur"]]
+
+
+def at_step_ends(trace, counter):
+    """A counter's value at the end of each step, or None before its first."""
+    events = [each for each in trace.events if each["ph"] == "C" and each["name"] == counter]
+    events.sort(key=lambda each: each["ts"])
+    values = [None, *trace.counter(counter)]
+    ends = (step["ts"] + step["dur"] for step in trace.ranges("step"))
+    return [values[sum(each["ts"] <= end for each in events)] for end in ends]
+
+
 def count_in_steps(trace, name):
     """For each step, how many ranges of this name it holds."""
     return [

@@ -133,6 +133,11 @@ class Trace:
     def processes(self):
         return {e["pid"]: e["args"] for e in self.events if e["name"] == "process_name"}
 
+    def manifest(self):
+        """The processes by pid, as the last file's end line describes them."""
+        processes = self.document["traceEvents"][-1]["args"]["processes"]
+        return {int(pid): process for pid, process in processes.items()}
+
     def threads(self):
         """The threads' names by tid, without the tracks that hold their samples."""
         return {

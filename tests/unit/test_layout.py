@@ -44,6 +44,7 @@ FIELDS = {
         "nonce": (280, 8),
         "paused": (288, 8),
         "settings": (296, 8),
+        "parent_pid": (304, 8),
         "lost_reported": (320, 64),
     },
     "thread_entry": {"tid": (0, 4), "name": (4, 60)},

@@ -26,6 +26,13 @@ static PyObject *named_op(PyObject *Py_UNUSED(module), PyObject *args) {
     return new_named_operator(given, type, code);
 }
 
+static PyObject *backdate(PyObject *Py_UNUSED(module), PyObject *args) {
+    unsigned long long range, start;
+    if (!PyArg_ParseTuple(args, "KK", &range, &start)) return NULL;
+    profd_core_backdate(range, start);
+    Py_RETURN_NONE;
+}
+
 static PyObject *end_range_at(PyObject *Py_UNUSED(module), PyObject *args) {
     unsigned long long range, at;
     int failed = false;
@@ -83,8 +90,26 @@ static PyObject *count_lost_gpu_time(PyObject *Py_UNUSED(module), PyObject *Py_U
     Py_RETURN_NONE;
 }
 
+/* Whether this thread is in an import, and no step has begun. */
+static bool is_importing_at_startup(void) {
+    if (profd_core_step_count()) return false;
+    bool is_importing = false;
+    PyFrameObject *frame = (PyFrameObject *)Py_XNewRef((PyObject *)PyEval_GetFrame());
+    while (frame && !is_importing) {
+        PyCodeObject *code = PyFrame_GetCode(frame);
+        is_importing =
+            !PyUnicode_CompareWithASCIIString(code->co_filename, "<frozen importlib._bootstrap>");
+        Py_DECREF(code);
+        Py_SETREF(frame, PyFrame_GetBack(frame));
+    }
+    Py_XDECREF(frame);
+    PyErr_Clear(); /* there may have been no memory for a frame */
+    return is_importing;
+}
+
 /* For gc.callbacks, where Python code would swallow a Ctrl-C. The youngest generation is left
- * out: it is collected hundreds of times a second, in microseconds. */
+ * out: it is collected hundreds of times a second, in microseconds. So are the hundreds of
+ * collections that importing a framework causes. */
 static PyObject *gc_callback(PyObject *Py_UNUSED(module), PyObject *args) {
     static profd_handle range;
     const char *phase;
@@ -95,7 +120,7 @@ static PyObject *gc_callback(PyObject *Py_UNUSED(module), PyObject *args) {
         range = 0;
     } else if (profd_core_settings() & PROFD_SETTING_API &&
                (generation = PyDict_GetItemString(info, "generation")) &&
-               PyLong_AsLong(generation) > 0) {
+               PyLong_AsLong(generation) > 0 && !is_importing_at_startup()) {
         char data[40];
         struct writer out = {.data = data, .capacity = sizeof data};
         size_t start = begin_arg(&out, PROFD_TEXT("generation"));
@@ -114,6 +139,7 @@ static PyMethodDef functions[] = {
     {"step_count", step_count, METH_NOARGS, NULL},
     {"end_step", end_step, METH_O, NULL},
     {"named_op", named_op, METH_VARARGS, NULL},
+    {"backdate", backdate, METH_VARARGS, NULL},
     {"end_range_at", end_range_at, METH_VARARGS, NULL},
     {"name_track", name_track, METH_VARARGS, NULL},
     {"record_range", record_range, METH_VARARGS, NULL},

@@ -133,6 +133,7 @@ static const struct field FIELDS[] = {
     FIELD(header, frames_used),
     FIELD(header, step),
     FIELD(header, features),
+    FIELD(header, parent_pid),
     FIELD(header, exit_status),
     FIELD(header, lost),
     FIELD(header, tail),

@@ -1,12 +1,14 @@
 /* The extension module profd.client._native, and its recording calls other than profd.range. */
 #include "native.h"
 
+#include <math.h>
+
 /* Declares a function that takes METH_FASTCALL arguments with keywords. */
 #define RECORDING_CALL(name)                                                                       \
     static PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count,    \
                           PyObject *keywords)
-/* Declares one that accepts any arguments and ignores them, since it is natural to write `step(i)`,
- * or `pop_range(domain)` as with the nvtx package. */
+/* Declares one that accepts any arguments and ignores them, since it is natural to write
+ * `pop_range(domain)`, as with the nvtx package. */
 #define PLAIN_CALL(name)                                                                           \
     static PyObject *name(PyObject *Py_UNUSED(module), PyObject *const *Py_UNUSED(args),           \
                           Py_ssize_t Py_UNUSED(count), PyObject *Py_UNUSED(keywords))
@@ -141,9 +143,59 @@ RECORDING_CALL(counter) {
     Py_RETURN_NONE;
 }
 
-PLAIN_CALL(step) {
+/* Whether it is one of WORK_ARGS in profd/evidence.py. */
+static bool is_work_keyword(PyObject *keyword) {
+    static const char *const NAMES[] = {"samples", "tokens", "flops"};
+    for (size_t i = 0; i < Py_ARRAY_LENGTH(NAMES); i++)
+        if (!PyUnicode_CompareWithASCIIString(keyword, NAMES[i])) return true;
+    return false;
+}
+
+static bool is_number(PyObject *value) {
+    return PyFloat_Check(value) || (PyLong_Check(value) && !PyBool_Check(value));
+}
+
+/* Returns an amount of work as an int or a float, or NULL with an exception if it is none. */
+static PyObject *to_amount(PyObject *value) {
+    /* This turns a NumPy scalar into a number, and a tensor into text without reading it. */
+    PyObject *number =
+        is_number(value) ? Py_NewRef(value) : PyObject_CallOneArg(describe_value, value);
+    if (!number) return NULL;
+    double amount = !is_number(number)     ? Py_NAN
+                    : PyLong_Check(number) ? PyLong_AsDouble(number)
+                                           : PyFloat_AS_DOUBLE(number);
+    if (!isfinite(amount) || amount < 0) {
+        Py_DECREF(number);
+        return PyErr_Format(PyExc_ValueError, "not an amount of work");
+    }
+    /* A count of FLOPs can pass 64 bits, and such an integer would be written as text. */
+    if (amount >= 0x1p63) Py_SETREF(number, PyFloat_FromDouble(amount));
+    return number;
+}
+
+/* Encodes the keywords of step() that tell its work. An unusable value is left out and counted. */
+static PyObject *encode_work(PyObject *const *values, PyObject *keywords) {
+    PyObject *work = PyDict_New();
+    for (Py_ssize_t i = 0; work && i < PyTuple_GET_SIZE(keywords); i++) {
+        PyObject *keyword = PyTuple_GET_ITEM(keywords, i);
+        if (values[i] == Py_None || !is_work_keyword(keyword)) continue;
+        PyObject *amount = to_amount(values[i]);
+        if ((!amount || PyDict_SetItem(work, keyword, amount) < 0) && suppress_error() < 0)
+            Py_CLEAR(work);
+        Py_XDECREF(amount);
+    }
+    PyObject *details = work ? encode_details(work, NULL, NULL) : NULL;
+    Py_XDECREF(work);
+    return details;
+}
+
+/* It ignores any other arguments, since it is natural to write `step(i)`. */
+RECORDING_CALL(step) {
+    PyObject *work = keywords ? encode_work(args + count, keywords) : NULL;
+    if (keywords && !work) return NULL;
     publish_thread_name();
-    profd_core_step(current_track());
+    profd_core_step_with(current_track(), bytes_text(work));
+    Py_XDECREF(work);
     return none_unless(notify_step() < 0);
 }
 
@@ -182,7 +234,8 @@ static PyMethodDef functions[] = {
      "Like mark, with a scope as the first argument."},
     {"set_mirror", set_mirror, METH_O, "Forward all ranges and marks to a mirror.Mirror."},
     {"counter", METHOD(counter), WITH_KEYWORDS, "Record the value of a counter."},
-    {"step", METHOD(step), WITH_KEYWORDS, "End one step and begin the next."},
+    {"step", METHOD(step), WITH_KEYWORDS,
+     "End one step and begin the next, whose work may be given as samples, tokens and flops."},
     {"pause", METHOD(pause_process), WITH_KEYWORDS,
      "Stop recording the events that this process begins from now on."},
     {"resume", METHOD(resume_process), WITH_KEYWORDS, "Undo pause()."},

@@ -74,6 +74,7 @@ class Client(ABC):
         self.owner = program.owner
         self.gauges = program.gauges
         self.own_pid = self.process.pid  # as it sees itself, which differs in a container
+        self.parent: int | None = None  # the pid in traces of its nearest ancestor among clients
         self.warnings: list[str] = []  # those that the program has reported
         self.ended_at: int | None = None
         self.exit = Exit()  # how it ended, as far as the event loop knows
@@ -134,8 +135,18 @@ class Client(ABC):
             job and job[:MAX_NAME_LENGTH],
             identity.rank_of(environment),
             self.process.started,
+            parent=self.parent,
         )
         self.program.settings.read_environment(environment)
+
+    def set_parent(self, pid: int) -> None:
+        """The event loop calls this when it finds a nearer ancestor among the clients."""
+        self.parent = pid
+        self._show_parent()
+
+    def _show_parent(self) -> None:
+        if self.process.parent != self.parent:
+            self.gauges.process = msgspec.structs.replace(self.process, parent=self.parent)
 
     def end(self, at: int | None = None) -> None:
         """Notes that the client has ended, at `at` or now. The earliest time given counts."""

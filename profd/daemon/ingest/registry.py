@@ -12,10 +12,12 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 import anyio
+import msgspec
 from anyio.abc import TaskGroup
 
 from profd.daemon import descriptor_store, processes
 from profd.daemon.descriptor_store import DescriptorStore
+from profd.daemon.ingest.ancestry import Ancestry
 from profd.daemon.ingest.client import Client
 from profd.daemon.ingest.exit_watcher import ExitWatcher
 from profd.daemon.ingest.messages.memory_budget import MemoryBudget
@@ -86,6 +88,7 @@ class ClientRegistry:
         self._inherited = inherited  # the previous daemon's rings that have yet to come back
         self._wake_recorder = wake_recorder
         self._exits = ExitWatcher(tasks, wake_recorder)
+        self._ancestry = Ancestry()
         self._rings: dict[str, RingClient] = {}  # by key
         self._clients_in_last_state: tuple[Client, ...] | None = None
         self._names_to_unstore: list[str] = []
@@ -106,8 +109,9 @@ class ClientRegistry:
         rings = dict(self._inherited.rings)
         for key, client in self._rings.items():
             descriptor = client.ring[Word.DESCRIPTOR] % 2**31  # the program could write anything
+            process = msgspec.structs.replace(client.process, parent=client.parent)
             rings[key] = KnownRing(
-                client.peer, client.owner, client.process, descriptor, client.ring.inode
+                client.peer, client.owner, process, descriptor, client.ring.inode
             )
         return RingState(self._inherited.boot, rings, dict(self._inherited.cursors))
 
@@ -184,6 +188,10 @@ class ClientRegistry:
             if peer.pid and other.peer.pid == peer.pid:
                 old, new = sorted((other, client), key=lambda each: each.ring[Word.CREATED])
                 old.end(new.ring[Word.CREATED])  # it called exec
+        if known and known.process.parent:  # which may have ended while no daemon ran
+            client.set_parent(known.process.parent)
+        shares_our_pids = ring[Word.PID] == peer.pid
+        self._ancestry.add(client, ring[Word.PARENT_PID] if shares_our_pids else 0)
         self._rings[ring.key] = client
         self.ring_arrivals.append(time.monotonic())
         self._add(client)
@@ -212,6 +220,7 @@ class ClientRegistry:
         client.set_description(*description)
         if same_process := next((c for c in self.clients if c.peer == peer and peer.pid), None):
             client.gauges.process = same_process.process
+        self._ancestry.add(client)
         client.rotation_boundary = self._recording_state.started_at
         self._add(client)
         return client
@@ -255,6 +264,7 @@ class ClientRegistry:
             self.clients = tuple(client for client in self.clients if not client.is_done)
         for client in done:
             self._quota.remove_client(client.peer.uid)
+            self._ancestry.remove(client)
             if isinstance(client, RingClient):
                 del self._rings[client.ring.key]
                 self._exits.unwatch(client)

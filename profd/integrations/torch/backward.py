@@ -17,7 +17,7 @@ import torch
 
 from profd.client import _native
 from profd.integrations.patching import API, LAYERS, Context, Feature, Guard, is_on
-from profd.integrations.torch import _layers, completion, gpu_time, steps
+from profd.integrations.torch import _layers, completion, gpu_time, model_calls, steps
 from profd.integrations.torch.feature import TorchFeature
 from profd.integrations.torch.gpu_events import Phase
 
@@ -121,6 +121,7 @@ def install(feature: Feature) -> None:
         **__: Any,
     ) -> Context:
         steps.note_work(is_backward=True)
+        model_calls.note_backward()
         backward = _BackwardPass()
         if is_on(LAYERS) and not _uses_compiled_autograd():
             consumes_graph = not keeps_graph and not inputs

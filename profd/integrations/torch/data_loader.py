@@ -6,7 +6,7 @@ from torch.utils import data
 
 from profd.client import _native
 from profd.integrations.patching import API, Context, Feature, declare_fact, is_on
-from profd.integrations.torch import gpu_time, rank, steps
+from profd.integrations.torch import evaluation, gpu_time, rank, steps
 
 _IS_PROFD_WRAPPER = True  # stacks and call sites skip this file's frames
 
@@ -17,13 +17,14 @@ _LOAD = _native.range("load batch", category="data")._around_next()
 
 
 def _around_iter(*_: Any, **__: Any) -> Context | None:
+    evaluation.note_loader_start()
     return _START if is_on(API) else None
 
 
-def _around_next(*_: Any) -> Context | None:
+def _around_next(iterator: object) -> Context | None:
     steps.note_work()
     gpu_time.note_cpu_wait()
-    return _WAIT if is_on(API) else None
+    return evaluation.around_wait(iterator, _WAIT if is_on(API) else None)
 
 
 def _after_next(*_: Any) -> None:

@@ -4,12 +4,17 @@ import gc
 from functools import cache
 from typing import Any
 
+import torch
+
 from profd.client import _hooks, _native
-from profd.integrations.patching import Feature
+from profd.integrations.patching import Feature, declare_versions
 from profd.integrations.torch import (
     backward,
+    checkpoints,
     communication,
+    compilation,
     data_loader,
+    evaluation,
     graphs,
     layers,
     memory,
@@ -26,6 +31,10 @@ def _install_gc_callback(feature: Feature) -> None:
     gc.callbacks.append(_native.gc_callback)
 
 
+def _declare_versions(feature: Feature) -> None:
+    declare_versions(torch=torch.__version__, cuda=torch.version.cuda)
+
+
 # By each feature's name in warnings.
 _INSTALLERS = {
     "layer ranges": layers.install,
@@ -38,6 +47,10 @@ _INSTALLERS = {
     "rank from torch.distributed": rank.install,
     "garbage collection ranges": _install_gc_callback,
     "communication ranges": communication.install,
+    "compilation ranges": compilation.install,
+    "evaluation ranges": evaluation.install,
+    "checkpoint ranges": checkpoints.install,
+    "versions": _declare_versions,
     "profile_ops": operators.install,
 }
 

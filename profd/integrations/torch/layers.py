@@ -16,7 +16,17 @@ from torch.nn.parameter import is_lazy
 
 from profd.client import _native
 from profd.integrations.patching import LAYERS, Context, Feature, Guard, is_on
-from profd.integrations.torch import _layers, compiler, gpu_time, names, periodic, steps
+from profd.integrations.torch import (
+    _layers,
+    compiler,
+    evaluation,
+    gpu_time,
+    model_calls,
+    names,
+    periodic,
+    steps,
+)
+from profd.integrations.torch.model import Arguments, Model
 from profd.integrations.torch.names import ModuleInfo
 
 _IS_PROFD_WRAPPER = True  # stacks and call sites skip this file's frames
@@ -118,12 +128,18 @@ def _find_route(info: ModuleInfo, callers: tuple[ModuleCallSite, ...]) -> _Route
     return _Route(len(callers) - 1, path, {})
 
 
-def _around_module(module: Module, is_compiled: bool = False) -> Context | None:
+def _around_module(
+    module: Module, arguments: Arguments, is_compiled: bool = False
+) -> Context | None:
     stack = _layers.call_stack()
     if stack.compiled_depth:
         return None
     caller: ModuleCallSite | None = stack.innermost
-    if not caller or caller.info.is_parallel:
+    if not caller:
+        steps.note_work()
+        model_calls.note_module(module, arguments)
+        return evaluation.around_call(_around_outermost(module, None, is_compiled))
+    if caller.info.is_parallel:
         return _around_outermost(module, caller, is_compiled)
     info = names.info_of(module)
     parent_index, path, sites = info.routes.get(caller) or _find_route(info, caller.chain)
@@ -144,7 +160,6 @@ def _around_outermost(
 ) -> Context | None:
     """For a module with no caller, or whose caller is a wrapper such as DistributedDataParallel."""
     periodic.run_if_due(is_between_layers=not parallel_wrapper)
-    steps.note_work()
     is_timed_on_gpu = bool(module._modules) and not parallel_wrapper and is_on(LAYERS)
     if not is_timed_on_gpu and not parallel_wrapper:
         gpu_time.note_launches()
@@ -160,7 +175,11 @@ def _around_outermost(
 def install(feature: Feature) -> None:
     """Patches the call of every module."""
     original = Module._call_impl
-    feature.patch(Module, "_call_impl", lambda module, /, *_, **__: _around_module(module))
+    feature.patch(
+        Module,
+        "_call_impl",
+        lambda module, /, *args, **kwargs: _around_module(module, (args, kwargs)),
+    )
     on_runtime_error = compiler.skip_with_callees(feature.on_runtime_error)
     _layers.install_fast_path(Module._call_impl, original, on_runtime_error)
     # Wrapping an empty function gives the hook a wrapper's protection.
@@ -186,22 +205,34 @@ def install_for_compile(feature: Feature) -> None:
         if given is None or compiled is given or not isinstance(compiled, FunctionType):
             return compiled
         if method in (Module.__call__, Module._call_impl):
-            return feature.wrap(compiled, lambda *_, **__: _around_module(module, True))
+            return feature.wrap(
+                compiled, lambda *args, **kwargs: _around_module(module, (args, kwargs), True)
+            )
         qualified_name = str(getattr(given, "__qualname__", type(given).__name__))
         name = qualified_name.rpartition("<locals>.")[2]
         region = _native.range(name, category="compiled", args={"compiled": True})
-        return feature.wrap(compiled, lambda *_, **__: _around_compiled_function(region))
+        model = Model(name)
+        return feature.wrap(
+            compiled,
+            lambda *args, **kwargs: _around_compiled_function(region, model, (args, kwargs)),
+        )
 
     torch.compile = functools.wraps(original)(compiler.skip(compile))
 
 
-def _around_compiled_function(region: Context) -> Context | None:
+def _around_compiled_function(
+    region: Context, model: Model, arguments: Arguments
+) -> Context | None:
     stack = _layers.call_stack()
     if not stack.innermost:
         periodic.run_if_due(is_between_layers=True)
         steps.note_work()
         gpu_time.note_launches()
-    return _running_compiled(region) if is_on(LAYERS) and not stack.compiled_depth else None
+    if stack.compiled_depth:
+        return None
+    if not stack.innermost:
+        model_calls.note_function(model, arguments)
+    return evaluation.around_call(_running_compiled(region) if is_on(LAYERS) else None)
 
 
 def _running_compiled(region: Context) -> Iterator[None]:

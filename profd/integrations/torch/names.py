@@ -16,6 +16,7 @@ import torch
 from torch.nn import Module
 
 from profd.integrations.torch import _layers
+from profd.integrations.torch.model import Model
 
 MIN_CACHE_LIMIT = 8  # entries in a module's caches before layers.py first prunes them
 _MAX_NUMBER = 9999  # in a name's `#N`; higher ones share `#many`, which bounds the names
@@ -36,6 +37,7 @@ class ModuleInfo:
         self.type = type(_unwrapped(module)).__name__
         self.parent: ModuleInfo | None = None  # the first module that it was made a submodule of
         self.is_indexed = False  # it has `_paths`, or is in another module's
+        self.as_model: Model | None = None  # model_calls.py sets it at an outermost call
 
         # The caches of layers.py, and how large they may grow together before they are pruned.
         self.call_sites: dict[Any, Any] = {}
@@ -227,9 +229,12 @@ def numbered(name: str, number: int) -> str:
     return f"{name}#{number if number <= _MAX_NUMBER else 'many'}"
 
 
+def without_wrappers(model: Module) -> Module:
+    """Returns the model within the wrappers of torch.compile and of data parallelism."""
+    model = _unwrapped(model)
+    return _unwrapped(model.module) if isinstance(model, _PARALLEL) else model
+
+
 def name_model(model: Module) -> None:
     """Names a model and its submodules now, rather than at its first call."""
-    model = _unwrapped(model)
-    if isinstance(model, _PARALLEL):
-        model = _unwrapped(model.module)
-    info_of(model).standalone_name()
+    info_of(without_wrappers(model)).standalone_name()

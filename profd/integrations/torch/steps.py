@@ -20,9 +20,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from profd import evidence
 from profd.client import _native
 from profd.integrations.patching import API, Context, Feature, Guard, is_on
-from profd.integrations.torch import compiler, completion, gpu_time, periodic
+from profd.integrations.torch import compiler, completion, evaluation, gpu_time, periodic
 from profd.integrations.torch.gpu_tracks import GpuRange
 
 _IS_PROFD_WRAPPER = True  # stacks and call sites skip this file's frames
@@ -103,7 +104,6 @@ class _Steps:
             self._gpu_range = None
 
     def advance_on_gpu(self) -> None:
-        """The client calls this when any step has begun, including the program's own."""
         completion.note_step_end()
         gpu_time.finish(self._gpu_range)
         self._gpu_range = gpu_time.begin_step(_native.step_count() - 1)
@@ -144,6 +144,12 @@ _stepping_threads: set[int] = set()  # that are within an optimizer's `step`
 def _reset_after_fork() -> None:
     global _steps
     _steps = _Steps()
+
+
+def _on_step_begun() -> None:
+    """The client calls this when any step has begun, including the program's own."""
+    evaluation.note_step()
+    _steps.advance_on_gpu()
 
 
 def note_work(is_backward: bool = False) -> None:
@@ -198,8 +204,16 @@ def _scaler_stepping(optimizer: Any, feature: Feature) -> Iterator[None]:
     gpu_time.note_launches()
     yield
     is_skipped = _steps.calls.total == calls_before
-    if is_skipped and isinstance(optimizer, Optimizer) and _steps.calls.completes_update(optimizer):
-        feature.attempt(note_update, optimizer)
+    if is_skipped and isinstance(optimizer, Optimizer):
+        feature.attempt(_mark_skipped_update, optimizer)
+        if _steps.calls.completes_update(optimizer):
+            feature.attempt(note_update, optimizer)
+
+
+def _mark_skipped_update(optimizer: Optimizer) -> None:
+    if is_on(API):
+        name, category = evidence.SKIPPED_UPDATE
+        _native.mark(name, category=category, args={"optimizer": type(optimizer).__name__})
 
 
 class _WrappedStep(functools.partial[Any]):
@@ -268,6 +282,7 @@ def install(feature: Feature) -> None:
         add_pytorchs_wrapper(self)
         feature.attempt(_wrap_step, type(self), feature)
         _steps.are_expected = _steps.are_automatic
+        evaluation.note_optimizer()
 
     def around_scaler_step(_: Any, optimizer: Any, *__: Any, **___: Any) -> Context:
         return _scaler_stepping(optimizer, feature)
@@ -275,10 +290,11 @@ def install(feature: Feature) -> None:
     for optimizer_class in _class_and_subclasses(Optimizer):
         if _wrap_step(optimizer_class, feature):  # so the program has made an optimizer already
             _steps.are_expected = True
+            evaluation.note_optimizer()
     Optimizer._patch_step_function = compiler.skip_with_callees(on_made_or_unpickled)
     feature.patch(Optimizer, "zero_grad", _around_zero_grad)
     feature.patch(torch.amp.GradScaler, "step", around_scaler_step)
-    # The lambdas look `_steps` up at each call, since a forked child has its own.
-    _native.set_step_callback(compiler.skip_with_callees(lambda: _steps.advance_on_gpu()))
+    _native.set_step_callback(compiler.skip_with_callees(_on_step_begun))
     os.register_at_fork(after_in_child=_reset_after_fork)
+    # The lambda looks `_steps` up when it is called, since a forked child has its own.
     atexit.register(lambda: _steps.end_at_exit())

@@ -12,6 +12,20 @@ if TYPE_CHECKING:
 
 # The name under which profd/client is imported where the profd package is not installed.
 _STANDALONE_PACKAGE = "_profd_client"
+_DECLARE_FACT = 3  # PROFD_DECLARE_FACT in clients/c/core.h
+
+
+def _load_c_library(path: str) -> "Any":
+    """Loads it, and declares Python's version as profd/client/watch.py does."""
+    import ctypes
+
+    class Text(ctypes.Structure):  # profd_text
+        _fields_ = (("data", ctypes.c_char_p), ("size", ctypes.c_size_t))
+
+    library = ctypes.CDLL(path)
+    fact = ('{"pid":0,"versions":{"python":"' + sys.version.split()[0] + '"}}').encode()
+    library.profd_core_declare(_DECLARE_FACT, Text(fact, len(fact)))
+    return library
 
 
 def _load_standalone_client() -> "Any":
@@ -22,9 +36,7 @@ def _load_standalone_client() -> "Any":
     """
     library = os.environ["_PROFD_LIBRARY"]
     if sys.implementation.name != "cpython" or sys.hexversion < 0x030A0000 or "t" in sys.abiflags:
-        import ctypes
-
-        return ctypes.CDLL(library).profd_core_connect
+        return _load_c_library(library).profd_core_connect
     package = sys.modules[_STANDALONE_PACKAGE] = type(sys)(_STANDALONE_PACKAGE)
     package.__path__ = [os.path.dirname(library)]
     __import__(_STANDALONE_PACKAGE + ".watch")
@@ -73,14 +85,27 @@ def _instrument_torch() -> None:
                 return
 
 
-class _TorchImportHook:
-    """Instruments torch right after the program imports it, and then removes itself.
+def _instrument_jax() -> None:
+    try:
+        if "profd" not in sys.modules:
+            _load_launchers_profd()
+        __import__("profd.integrations.jax").integrations.jax.instrument()
+    except Exception:
+        pass  # this Python has no profd that can, and nobody asked for it
+
+
+class _ImportHook:
+    """Instruments a framework right after the program imports it, and then removes itself.
 
     The other finders on sys.meta_path do the finding. This only wraps the loader that they return.
     """
 
+    def __init__(self, framework: str, instrument: "Any") -> None:
+        self._framework = framework
+        self._instrument = instrument
+
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        if name != "torch":
+        if name != self._framework:
             return None
         finders = [f for f in sys.meta_path if f is not self and hasattr(f, "find_spec")]
         spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
@@ -91,7 +116,7 @@ class _TorchImportHook:
                 del loader.exec_module
                 loader.exec_module(module)
                 sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
-                _instrument_torch()
+                self._instrument()
 
             loader.exec_module = exec_module
         return spec
@@ -99,5 +124,6 @@ class _TorchImportHook:
 
 def start() -> None:
     if os.environ.get("_PROFD_TORCH"):
-        sys.meta_path.insert(0, _TorchImportHook())
+        sys.meta_path.insert(0, _ImportHook("torch", _instrument_torch))
+    sys.meta_path.insert(0, _ImportHook("jax", _instrument_jax))
     _connect()

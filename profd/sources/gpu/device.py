@@ -66,6 +66,13 @@ def explain(error: Any) -> str:
     return advice.get(error.value, f"NVML error {error.value}: {error}")
 
 
+def _driver_version() -> str | None:
+    try:
+        return str(nvml.nvmlSystemGetDriverVersion()) or None
+    except (UnicodeDecodeError, nvml.NVMLError):
+        return None
+
+
 @dataclass
 class _Schedule:
     """Which of a probe's variants is in use, and when to read it next."""
@@ -86,7 +93,9 @@ class Device:
             name = nvml.nvmlDeviceGetName(self.handle)
         except (UnicodeDecodeError, nvml.NVMLError):  # some WSL drivers garble it
             name = "unknown model"
-        self.identity = Identity(index, nvml.nvmlDeviceGetUUID(self.handle), name)
+        self.identity = Identity(
+            index, nvml.nvmlDeviceGetUUID(self.handle), name, _driver_version()
+        )
         self.failed = False
         self._slack = poll_period / 2  # or jitter would make a probe miss every other poll
         self._schedules = [_Schedule(probe) for probe in probes_for(self.handle, poll_period)]

@@ -195,6 +195,9 @@ class GpuMonitor(DataSource):
             process = Process(pid, name, self._host, uuid=identity.uuid)
             gpu = gpus[identity.uuid] = known or Gpu(identity, Gauges(process), Gauges(process))
             gpu.identity = identity
+            versions = (("driver", identity.driver),) if identity.driver else ()
+            for gauges in gpu.gauges, gpu.unconnected:  # a new poller may have found a new driver
+                gauges.process = msgspec.structs.replace(gauges.process, versions=versions)
             gpu.failure = None
         self.gpus = self.gpus | gpus
         self.problem = problem

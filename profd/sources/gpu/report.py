@@ -49,6 +49,7 @@ class Identity(msgspec.Struct):
     index: int
     uuid: str
     name: str
+    driver: str | None = None  # its version
 
 
 class Reading(msgspec.Struct, omit_defaults=True):

@@ -75,6 +75,19 @@ def test_steps_are_numbered_and_the_last_ends_with_the_program(case):
     assert not any("unfinished" in each["args"] for each in steps)
 
 
+def test_a_step_has_the_work_that_it_was_given_and_counts_what_is_no_amount(case):
+    trace = case("steps_with_work")
+    keys = {"samples", "tokens", "flops", "epoch"}
+    steps = [each["args"] for each in trace.ranges("step")]
+    assert [{key: args[key] for key in keys & args.keys()} for args in steps] == [
+        {"samples": 32, "tokens": 4096, "flops": 6e20},
+        {"samples": 0.5},
+        {},
+        {},
+    ]
+    assert trace.lost() == {"bad_call": 6}
+
+
 def test_counters_keep_every_value(case):
     trace = case("counters")
     expected = [12, 12, 0.25, -3, 1.5, 1e30, 100]

@@ -26,6 +26,14 @@ GIB = 2**30
 PCIE_RATE = 12e9  # bytes a second, as the stand-in counts them
 
 
+def test_a_gpu_has_its_drivers_version(host, driver):
+    daemon = start_gpu_daemon(host, driver)
+    wait_for_counters(daemon, "utilization")
+    gpus = [each for each in Trace(*daemon.dump()).manifest().values() if "uuid" in each]
+    assert gpus
+    assert all(gpu["versions"] == [["driver", "580.65.06"]] for gpu in gpus)
+
+
 def test_every_counter_of_every_gpu_reaches_perfetto(host, driver):
     daemon = start_gpu_daemon(host, driver, ("utilization", 1, 12))
     for index in (0, 1):

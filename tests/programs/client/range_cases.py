@@ -89,6 +89,15 @@ def steps():
             profd.step()
 
 
+def steps_with_work():
+    import numpy
+
+    profd.step(samples=32, tokens=numpy.int64(4096), flops=6 * 10**20)
+    profd.step(7, epoch=1, samples=numpy.float32(0.5), tokens=None)
+    profd.step(samples="8", tokens=numpy.ones(2), flops=float("nan"))
+    profd.step(samples=-1, tokens=True, flops=10**400)
+
+
 def counters():
     import numpy
 

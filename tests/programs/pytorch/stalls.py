@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 
 import torch
 
@@ -9,5 +10,13 @@ import profd
 
 with profd.range("collects"):
     gc.collect()
+with open("collects_at_import.py", "w") as module:
+    module.write("import gc; gc.collect()")
+importlib.invalidate_caches()
+with profd.range("imports at start-up"):
+    imported = importlib.import_module("collects_at_import")
+profd.step()
+with profd.range("imports in a step"):
+    importlib.reload(imported)
 with contextlib.suppress(AssertionError, RuntimeError):
     torch.cuda.synchronize()

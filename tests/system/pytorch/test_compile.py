@@ -45,3 +45,24 @@ def test_a_module_that_is_compiled_after_some_calls_becomes_one_range(run_torch)
     partly_compiled = [("Holder", False), ("Holder.part", True)]
     assert seen == eager * 3 + partly_compiled * 3 + [("Holder", True)] * 2
     assert len(trace.marks("out of memory")) == 2
+
+
+def test_each_compilation_has_a_mark_with_its_reason_up_to_the_limit(run_torch):
+    trace = run_torch("recompiles")
+    *compilations, limit = (each for each in trace.marks() if each["cat"] == "compile")
+    function = limit["args"]["function"]
+    assert function in ("Sequential.forward", "forward")  # Python 3.10 has no qualified name
+    assert [each["name"] for each in compilations] == [f"compile {function}"] * 3
+    first, second, _ = (each["args"] for each in compilations)
+    assert "reason" not in first
+    assert second["reason"].endswith("size mismatch at index 0. expected 2, actual 3")
+    assert (second["framework"], second["line"]) == ("torch", first["line"])
+    assert second["file"].endswith("container.py")
+    assert (limit["name"], limit["args"]["limit"]) == ("recompile limit", 3)
+    assert limit["args"]["reason"].endswith("actual 5")
+
+    ranges = in_category(trace, "compile", f"compile {function}")
+    assert [each["args"].get("stage") for each in ranges] == [None, "backward"] * 3
+    assert trace.counter("input_samples") == [2, 3, 4, 5, 6]
+    (process,) = (each for each in trace.manifest().values() if "versions" in each)
+    assert dict(process["versions"]).keys() >= {"python", "torch"}

@@ -43,8 +43,9 @@ def categories_of_next_step(daemon, programs):
         program.advance()
     trace = Trace(*dump())
     events = trace.ranges() + trace.marks()
+    occasional = {"gc", "sampler", "inputs"}
     return [
-        {event["cat"] for event in events if event["pid"] == program.pid} - {"gc", "sampler"}
+        {event["cat"] for event in events if event["pid"] == program.pid} - occasional
         for program in programs
     ]
 

@@ -50,5 +50,12 @@ def test_a_garbage_collection_is_a_range(run_torch):
     assert [each["args"]["generation"] for each in inside(trace, trace.one("collects"))] == [2]
 
 
+def test_collections_during_imports_are_left_out_until_the_first_step(run_torch):
+    trace = run_torch("stalls")
+    assert inside(trace, trace.one("imports at start-up")) == []
+    collections = inside(trace, trace.one("imports in a step"))
+    assert 2 in [each["args"]["generation"] for each in collections]
+
+
 def test_cuda_synchronize_is_a_range(run_torch):
     assert run_torch("stalls").one("cuda.synchronize")["cat"] == "synchronize"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.pytorch import count_in_steps
+from tests.support.pytorch import count_in_steps, during
 
 
 @pytest.mark.parametrize(
@@ -28,6 +28,8 @@ def test_a_step_that_the_scaler_skips_is_still_a_step(run_torch):
     trace = run_torch("optimizer_steps", "scaler_skips_three")
     assert count_in_steps(trace, "backward") == [1] * 5
     assert count_in_steps(trace, "SGD.step") == [1, 0, 0, 0, 1]
+    marks = trace.marks("skipped update")
+    assert [len(during(step, marks)) for step in trace.ranges("step")] == [0, 1, 1, 1, 0]
 
 
 def test_an_optimizer_that_steps_once_for_each_group_makes_one_step(run_torch):

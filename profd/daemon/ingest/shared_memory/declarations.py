@@ -41,15 +41,20 @@ _MAX_FRAMES_PER_SECOND = 200_000  # read for uncached stacks; more would starve 
 _loaded: defaultdict[int, WeakValueDictionary[bytes, Source]] = defaultdict(WeakValueDictionary)
 _loaded_lock = threading.Lock()
 
+_ShortText = Annotated[str, msgspec.Meta(max_length=64)]
+
 
 class Fact(msgspec.Struct):
-    """Something that a program reports about itself: a title, a GPU, its rank or a warning."""
+    """Something that a program reports about itself, such as a GPU, its rank or a warning."""
 
-    pid: int  # a forked child inherits its parent's
+    # A forked child inherits its parent's facts, but only those with pid 0 hold for it. Daemons
+    # that know nothing of versions ignore those.
+    pid: int
     title: Annotated[str, msgspec.Meta(max_length=256)] = ""
-    gpu: Annotated[str, msgspec.Meta(max_length=64)] = ""
+    gpu: _ShortText = ""
     rank: Annotated[int, msgspec.Meta(ge=0, lt=10**9)] | None = None
     warning: Annotated[str, msgspec.Meta(max_length=1024)] = ""
+    versions: Annotated[dict[_ShortText, _ShortText], msgspec.Meta(max_length=4)] = {}
 
 
 class _FileVersion(NamedTuple):
@@ -219,7 +224,7 @@ class Declarations:
         elif kind == Declaration.FACT and len(self._facts) < _MAX_FACTS:
             with contextlib.suppress(ValueError, RecursionError):
                 fact = msgspec.json.decode(head, type=Fact)
-                if fact.pid == self._ring[layout.Word.PID]:
+                if fact.pid in (0, self._ring[layout.Word.PID]):
                     self._facts += (fact,)
         elif kind == Declaration.SOURCE and 8 < (end := head.find(b"\0", 8)) <= _MAX_PATH_END:
             # It holds a 64-bit time, the path, a NUL and the text.

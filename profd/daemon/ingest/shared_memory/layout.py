@@ -53,6 +53,7 @@ class Word(IntEnum):
     DESCRIPTOR = _word("descriptor")
     ADDRESS = _word("address")
     FEATURES = _word("features")
+    PARENT_PID = _word("parent_pid")
 
     # Written by the program as it runs.
     HEAD = _word("head")

@@ -21,6 +21,7 @@ from profd.trace.format import Cursor
 log = logging.getLogger(__name__)
 
 _MAX_THREAD_NAMES = 4096  # remembered, since the program reuses the entries of its own table
+_MAX_VERSIONS = 16  # of one program's software; every file repeats them
 _PEEK_RECORDS = 1 << 16  # copied at a time while searching the unread records at a rotation
 _MAX_PEEK_RECORDS = 16 * _PEEK_RECORDS  # in all, so that a huge backlog cannot stall a rotation
 _DISCARD_BUDGET = 1 << 24  # bytes of trace that are skipped at a time
@@ -75,8 +76,13 @@ class RingClient(Client):
         gpus = tuple(fact.gpu for fact in facts if fact.gpu)
         ranks = [fact.rank for fact in facts if fact.rank is not None]
         rank = ranks[-1] if ranks else self.process.rank
+        versions = {name: text for fact in facts for name, text in fact.versions.items()}
         self.gauges.process = msgspec.structs.replace(
-            self.process, name=title, gpus=gpus, rank=rank
+            self.process,
+            name=title,
+            gpus=gpus,
+            rank=rank,
+            versions=tuple(versions.items())[:_MAX_VERSIONS],
         )
         warnings = [fact.warning for fact in facts if fact.warning]
         for warning in warnings[len(self.warnings) :]:
@@ -155,6 +161,10 @@ class RingClient(Client):
             except CorruptRing as error:
                 self._fail(error)
             self._refresh_description()
+            self._show_parent()
+
+    def set_parent(self, pid: int) -> None:
+        self.parent = pid  # only the recorder thread may replace `process`, at the next snapshot
 
     def _read(self, budget: int) -> Batch:
         start = self._cursor.position
