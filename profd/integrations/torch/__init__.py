@@ -5,7 +5,7 @@ install.py lists its features, and is the place to start reading.
 - Modules: layers.py and backward.py record them, names.py names them, and native/ has their C.
 - The training loop: steps.py, graphs.py, data_loader.py and synchronize.py.
 - What interrupts it: compilation.py, evaluation.py and checkpoints.py.
-- Calls of whole models: model_calls.py, which feeds evaluation.py and inputs.py, and model.py.
+- Calls of whole models: model_calls.py and model.py, which feed evaluation.py and inputs.py.
 - Communication: communication.py, completion.py, communication_call.py and rank.py.
 - GPU time: gpu_time.py, on top of gpu_tracks.py and gpu_events.py.
 - Polled by periodic.py: memory.py and operators.py.

@@ -18,6 +18,8 @@ from profd.integrations.patching import Guard
 from profd.integrations.torch.feature import TorchFeature
 from profd.integrations.torch.model import Arguments, Model
 
+_IS_PROFD_WRAPPER = True  # stacks and call sites skip this file's frames
+
 _MARK_PERIOD = 1.0  # s between marks of shapes, at least
 _MAX_ITEMS = 256  # that are looked at in one list, tuple or dict, which bounds the cost of a call
 _MAX_SHAPES_IN_MARK = 8

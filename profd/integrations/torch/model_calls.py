@@ -9,6 +9,8 @@ from profd.integrations.torch import evaluation, inputs, names
 from profd.integrations.torch.evaluation import Purpose
 from profd.integrations.torch.model import Arguments, Model
 
+_IS_PROFD_WRAPPER = True  # stacks and call sites skip this file's frames
+
 
 def _model_of(module: Module) -> Model:
     info = names.info_of(module)
