@@ -13,7 +13,7 @@ COMPILE_BPF = cd $(dir $(BPF)) && $(CURDIR)/$(ZIG) cc -target bpfel-freestanding
 	-Wall -Wextra -Werror -fdebug-compilation-dir=. -fno-ident -fno-unwind-tables \
 	-fno-asynchronous-unwind-tables -c $(notdir $(BPF)).c -o
 
-.PHONY: help demo test test-unit test-long test-slow test-torch-cuda test-torch-oldest test-sim sim-traces test-gpu gpu-kit lint bpf check-bpf bench soak clean
+.PHONY: help demo test test-unit test-long test-slow test-torch-cuda test-torch-oldest test-sim sim-traces scorecard test-gpu gpu-kit lint bpf check-bpf bench soak clean
 
 help:  ## Show this list
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 17
@@ -45,6 +45,9 @@ test-sim: .venv-cuda/.dev  ## Run the CUDA build of PyTorch, and NCCL, on a simu
 
 sim-traces: .venv-cuda/.dev  ## Record the simulator's traces in tests/data anew
 	.venv-cuda/bin/python -m tests.simgpu.record
+
+scorecard: $(VENV)/.scorecard .venv-cuda/.dev  ## Score advise on planted incidents; ONLY='sim_*' picks some
+	set -f; $(BIN)/python -m tests.scorecard $(ONLY)
 
 test-gpu: .venv-cuda/.dev  ## Check profd on this host's GPU; the report goes to build/gpu-report
 	.venv-cuda/bin/python -m tests.gpu_kit.build build/gpu-kit-local
@@ -108,3 +111,7 @@ $(VENV)/.installed: $(SOURCES) | $(BIN)/pip
 $(VENV)/.dev: $(SOURCES) | $(BIN)/pip
 	$(INSTALL) '.[dev]' $(TORCH)
 	touch $@ $(VENV)/.installed
+
+$(VENV)/.scorecard: $(VENV)/.dev
+	$(INSTALL) '.[dev,scorecard]' $(TORCH)
+	touch $@
