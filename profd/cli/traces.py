@@ -75,8 +75,8 @@ def open_engine(
     with_source: bool = True,
 ) -> Iterator["QueryEngine"]:
     """Like `open_catalog`, but gives a query engine. Raises Error if there are no files."""
-    from profd.analysis import engine
     from profd.analysis.cluster import executor_at
+    from profd.summaries import engine
 
     with _cleaning_up_at_sigterm(), open_catalog(arguments, ignore, traces) as catalog:
         if not catalog.files:

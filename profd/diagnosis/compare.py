@@ -234,7 +234,10 @@ class Comparison:
         )
         text = f"It spent {took(bad)} in {quoted(name)}, against {took(good) if good else 'none'}"
         if calls > _STANDS_OUT * usual_calls > 0:
-            text = f"It spent {took(bad)} in {count(calls, 'call')} of {quoted(name)}, against {took(good)} in {usual_calls:,}"
+            text = (
+                f"It spent {took(bad)} in {count(calls, 'call')} of {quoted(name)}, against "
+                f"{took(good)} in {usual_calls:,}"
+            )
         return Difference(Kind.RANGE, name.name, bad - good, text)
 
     @cached_property

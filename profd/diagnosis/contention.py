@@ -13,7 +13,7 @@ _MIN_NEIGHBOUR = 25  # percent of a core, for another recorded process to be nam
 
 
 def time_without_a_core(wall: float, cpu: float, run_queue: float) -> float:
-    """The wall time that a process lost, given its threads' total time on a core and in the queue."""
+    """The wall time that a process lost, from its threads' time on a core and in the queue."""
     return run_queue * wall / max(wall, cpu + run_queue, 1)
 
 
@@ -72,7 +72,8 @@ def what_had_the_core(job: Job, pid: int, window: Window) -> Cause:
     return Cause(
         text,
         where,
-        "See what else runs on the host, as with `top`. Stop it, or give this job cores of its own.",
+        "See what else runs on the host, as with `top`. Stop it, or give this job cores of its "
+        "own.",
         "cpu_starved",
         facts | {"cause": "neighbour"},
     )

@@ -109,13 +109,13 @@ def _running_median(values: Floats, width: int) -> Floats:
 def _best_step(values: Floats) -> tuple[int, float]:
     """Fits two levels. Returns where the second begins, and the share of the variance explained."""
     x = np.arange(len(values))
-    return _best_fit(values, 1.0 * (x >= x[1:, None]), first=1)
+    return _best_fit(values, (x >= x[1:, None]).astype(np.float64), first=1)
 
 
 def _best_ramp(values: Floats) -> tuple[int, float]:
     """The same for a level that turns into a straight rise."""
     x = np.arange(len(values))
-    return _best_fit(values, 1.0 * np.maximum(x - x[:-1, None], 0), first=0)
+    return _best_fit(values, np.maximum(x - x[:-1, None], 0).astype(np.float64), first=0)
 
 
 def _best_fit(values: Floats, shapes: Floats, first: int) -> tuple[int, float]:

@@ -54,20 +54,6 @@ def weights_of(summary: Summary, test: Callable[[Sampled], object]) -> Counter[S
     return weights
 
 
-def _parents_in(catalog: Catalog) -> dict[int, int]:
-    """By pid on the joined timeline. A pid that was used again stands for its latest user then."""
-    by_own_pid: defaultdict[tuple[str, int], list[int]] = defaultdict(list)
-    parents = {}
-    for pid, process in sorted(
-        catalog.processes.items(),
-        key=lambda item: (item[1].started or 0, catalog.own_pids[item[0]]),
-    ):
-        if users := by_own_pid.get((process.host, process.parent or 0)):
-            parents[pid] = users[-1]
-        by_own_pid[process.host, catalog.own_pids[pid]].append(pid)
-    return parents
-
-
 @dataclass
 class Job:
     """A job, a process that has none, or all the hosts and GPUs. Pids are the joined timeline's."""
@@ -210,7 +196,8 @@ class Job:
         names = self.catalog.names
         traces = names if len(names) <= _MAX_NAMED_TRACES else ["TRACE..."]
         window = f"--since {since / SECOND:.3f} --until {until / SECOND:.3f}"
-        return f"{shlex.join(['profctl', 'view', *traces])} --pid {self.catalog.own_pids[pid]} {window}"
+        command = shlex.join(["profctl", "view", *traces])
+        return f"{command} --pid {self.catalog.own_pids[pid]} {window}"
 
     def finding(
         self, check: str, pid: int, message: str, where: object, suggestion: str, /, **evidence: Any
@@ -226,6 +213,7 @@ def jobs_in(engine: QueryEngine, summary: Summary) -> list[Job]:
     groups: defaultdict[Group, list[int]] = defaultdict(list)
     for pid, process in engine.catalog.processes.items():
         groups[QUERY.group_of(process) if process.is_program else None].append(pid)
-    parents = _parents_in(engine.catalog)
+    processes = engine.catalog.processes
+    parents = {pid: each.parent for pid, each in processes.items() if each.parent}
     jobs = [Job(engine, summary, group, pids, parents) for group, pids in groups.items()]
     return sorted(jobs, key=lambda job: (job.group is None, -job.window[1]))

@@ -1,4 +1,4 @@
-"""Compares the steps of two runs, for `profctl diff`, as a slowdown's are compared with its past."""
+"""Compares the steps of two runs, for `profctl diff`, by the same stages as a slowdown."""
 
 from typing import NamedTuple
 

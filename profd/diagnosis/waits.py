@@ -62,7 +62,7 @@ def waits_for_an_exit(stack: Stack) -> bool:
 
 
 def _is_in_a_worker(stack: Stack) -> bool:
-    """Whether a library's code runs in a child that multiprocessing began, with none of the user's."""
+    """Whether it is in a child that multiprocessing began, and in none of the user's code there."""
     for frame in reversed(stack.frames):
         if frame.function.endswith("_bootstrap") and "/multiprocessing/" in frame.file:
             return True

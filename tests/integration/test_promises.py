@@ -103,7 +103,8 @@ def test_summaries_of_format_1_open_whole():
     """One is of a job on the simulated GPU, and one is compacted from the traces of format 1."""
     traces = profd.load(RELEASED / "summaries-1")
     then = json.loads((RELEASED / "summaries-1.json").read_text())
-    answers = {view: traces.stats(view, limit=6) for view in then["stats"]}
+    sorts = {"code": "self"}  # the default order now leaves out idle helpers' time
+    answers = {view: traces.stats(view, sort=sorts.get(view), limit=6) for view in then["stats"]}
     answers["steps"] = traces.sql("FROM steps ORDER BY time_ns DESC, process LIMIT 4")
     for view, expected in (then["stats"] | {"steps": then["steps"]}).items():
         for row, old in zip(answers[view], expected, strict=True):

@@ -86,6 +86,7 @@ class Recording:
     ranges: list = field(default_factory=list)
     readings: list = field(default_factory=list)  # each is a process, a name, a time and a value
     samples: list = field(default_factory=list)  # each is a process and a Sample
+    events: list = field(default_factory=list)  # each is a process, and a mark or an exit
     traces: list = field(default_factory=list)
     origins: Iterator = field(default_factory=lambda: itertools.repeat((BASE, "node", "boot")))
 
@@ -122,6 +123,9 @@ class Recording:
         for process in dict.fromkeys(process for process, _ in self.samples):
             own = [each for p, each in self.samples if p == process and since < each.at <= until]
             batches.append(batch_of_samples(process, own, {}))
+        for process in dict.fromkeys(process for process, _ in self.events):
+            own = [each for p, each in self.events if p == process and since < each.start <= until]
+            batches.append(batch_of(process, own))
         for process, name in dict.fromkeys(each[:2] for each in self.readings):
             own = [each[2:] for each in self.readings if each[:2] == (process, name)]
             repeated = [(since, value) for at, value in own if at <= since][-1:]

@@ -144,7 +144,8 @@ def _describe_mismatch(
     return job.finding(
         "hang",
         pid,
-        f"The ranks made different calls as collective number {sequence}{of}: {', but '.join(parts)}. "
+        f"The ranks made different calls as collective number {sequence}{of}: "
+        f"{', but '.join(parts)}. "
         f"They waited for one another for {took(waited)}, from {when(span.began)}.",
         place or NO_LINE,
         "All ranks must make the same calls in the same order. Look for a branch that only some "

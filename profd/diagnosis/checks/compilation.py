@@ -15,10 +15,15 @@ _MIN_COST = SECOND // 2
 _MIN_SHARE = 0.1  # of the steps after the warm-up, or of the whole process if it has no steps
 
 _REMEDIES = {
-    "torch": "Keep what changes out of the compiled code. For shapes, pad to a few sizes, or compile "
-    "with dynamic=True; pass a number that changes as a tensor. TORCH_LOGS=recompiles lists each reason.",
-    "jax": "Pad the inputs to a few shapes, keep static arguments the same, and call jax.jit once, "
-    "outside the loop. JAX_EXPLAIN_CACHE_MISSES=1 lists each reason.",
+    "torch": (
+        "Keep what changes out of the compiled code. For shapes, pad to a few sizes, or compile "
+        "with dynamic=True; pass a number that changes as a tensor. TORCH_LOGS=recompiles lists "
+        "each reason."
+    ),
+    "jax": (
+        "Pad the inputs to a few shapes, keep static arguments the same, and call jax.jit once, "
+        "outside the loop. JAX_EXPLAIN_CACHE_MISSES=1 lists each reason."
+    ),
 }
 
 

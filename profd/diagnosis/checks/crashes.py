@@ -56,11 +56,17 @@ def _is_launchers(death: Death) -> bool:
     return death.facts.get("error") in _LAUNCHERS_ERRORS
 
 
+def _launched(job: Job, pid: int, other: int) -> bool:
+    """Older traces name no parents, but there too a launcher has no rank."""
+    ranks = [job.catalog.processes[each].rank for each in (pid, other)]
+    return pid in job.ancestors(other) or (ranks[0] is None and ranks[1] is not None)
+
+
 def _may_follow(job: Job, death: Death, deaths: list[Death]) -> bool:
     """Whether it is how a process ends when another one has died."""
     if _is_launchers(death) or death.how == BY_WATCHDOG or _OF_ANOTHER.search(death.how):
         return True
-    if death.facts.get("code") and any(death.pid in job.ancestors(each.pid) for each in deaths):
+    if death.facts.get("code") and any(_launched(job, death.pid, each.pid) for each in deaths):
         return True
     return (
         death.facts.get("signal") in ASKED_TO_END or death.facts.get("error") == "KeyboardInterrupt"
@@ -131,7 +137,10 @@ def _describe(job: Job, incident: _Incident, more: int) -> Finding:
     suggestion, victims = death.suggestion, [each.pid for each in incident.victims]
     if death.facts.get("out_of_memory") and (growth := host_growth(job, pid)):
         message += f" That had been growing by {describe_rate(job, growth)}."
-        suggestion = "A higher limit only puts this off. Look for what each step keeps, such as a list of tensors."
+        suggestion = (
+            "A higher limit only puts this off. Look for what each step keeps, such as a list of "
+            "tensors."
+        )
     message += and_others(len(incident.alike)) + _describe_victims(job, incident.victims)
     cost = None
     if parent := waiting_parent(job, pid):

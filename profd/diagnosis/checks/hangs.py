@@ -171,8 +171,14 @@ def _advice(job: Job, stall: Stall, seen: LastSample | None) -> str:
         sizes = [s.args.get("group_size") for s in job.summary.processes[span.pid].unended]
         size = max((each for each in sizes if isinstance(each, int)), default=0)
         if (present := len(ranks_at(job, span))) < size:
-            return f"These traces have only {present} of its {size} ranks. Add the other hosts' traces."
-        return "No rank is missing from the call. Check that they all gave it the same sizes, and check the network."
+            return (
+                f"These traces have only {present} of its {size} ranks. Add the other hosts' "
+                "traces."
+            )
+        return (
+            "No rank is missing from the call. Check that they all gave it the same sizes, and "
+            "check the network."
+        )
     if seen and seen.is_running:
         advice = "It was using the CPU, so look for a loop that does not end."
         has_gpu = bool(job.summary.processes[span.pid].gpu.backward)

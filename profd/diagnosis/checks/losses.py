@@ -76,8 +76,8 @@ def data_loss(job: Job) -> Iterator[Finding]:
         yield job.finding(
             "data_loss",
             pid,
-            f"{job.who(pid)} lost {count(number, 'event')} to {cause}, so its figures may be too low."
-            + and_others(len(losers) - 1),
+            f"{job.who(pid)} lost {count(number, 'event')} to {cause}, so its figures may be too "
+            "low." + and_others(len(losers) - 1),
             f"the marks {quoted(f'lost: {cause}')} in the trace",
             f"{why[0].upper()}{why[1:]}.",
             cause=cause,

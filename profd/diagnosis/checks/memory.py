@@ -25,7 +25,9 @@ _MOST = 0.7  # of the growth, for one phase to be named
 _REMEDIES = {
     "training": "Look for what each step keeps: a list of tensors, losses that still hold their "
     "graphs (use .item() or .detach()), or a cache with no bound.",
-    "evaluation": "Look for what each evaluation keeps: predictions, or metrics that are never reset.",
+    "evaluation": (
+        "Look for what each evaluation keeps: predictions, or metrics that are never reset."
+    ),
     "checkpoint": "Look for what each checkpoint keeps, such as a copy of the state in a list.",
     "data": "Look for a cache with no bound in the dataset, of which each worker has its own.",
 }
@@ -177,7 +179,8 @@ def _describe(job: Job, found: list[Growth]) -> Finding:
     kind = "GPU" if growth.is_on_gpu else "private" if is_private else "host"
     message = (
         f"The {kind} memory of {job.who(pid)} grew steadily, from {about_size(growth.before)} to "
-        f"{about_size(growth.after)} in {took(growth.window[1] - growth.window[0])}: {describe_rate(job, growth)}."
+        f"{about_size(growth.after)} in {took(growth.window[1] - growth.window[0])}: "
+        f"{describe_rate(job, growth)}."
     )
     message += " Its `rss` does not show that." * is_private
     if phase:
@@ -199,7 +202,10 @@ def _describe(job: Job, found: list[Growth]) -> Finding:
         ]
         rate = growth.rate if growth.is_on_gpu else sum(each.rate for each in sharing)
         until_limit = max(room[1], 0) / rate
-        message += f" At that rate it would reach {room[2]}, {about_size(room[0])}, {took(until_limit)} later."
+        message += (
+            f" At that rate it would reach {room[2]}, {about_size(room[0])}, {took(until_limit)} "
+            "later."
+        )
     per_step = _per_step(job, growth)
     return job.finding(
         "memory_growth",

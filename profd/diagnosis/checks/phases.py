@@ -37,7 +37,7 @@ _PLANNED = {
 def slow_start(job: Job) -> Iterator[Finding]:
     """What a first step takes beyond a usual one counts too, as when data is loaded lazily."""
     loops = {pid: loop for pid, process in job.processes if (loop := process.steps)}
-    if not loops or min(loop.first.number for loop in loops.values()) > 1 and _is_cut(job):
+    if not loops or (_is_cut(job) and min(loop.first.number for loop in loops.values()) > 1):
         return
     pid = max(loops, key=lambda each: loops[each].first.start)  # the others wait for the last
     first, (began, ended) = loops[pid].first, job.window
@@ -133,7 +133,8 @@ def garbage_collection(job: Job) -> Iterator[Finding]:
     )
     message = (
         f"Python's garbage collection took {took(phases['gc'])} in {job.who(pid)}, or "
-        f"{phases['gc'] / max(span, 1):.0%} of its training. The longest pause was {took(job.names[name].longest)}."
+        f"{phases['gc'] / max(span, 1):.0%} of its training. The longest pause was "
+        f"{took(job.names[name].longest)}."
     )
     if waited >= _MIN_GC:
         message += f" It also waited up to {took(waited)} for the other ranks' collections."

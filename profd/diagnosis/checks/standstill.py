@@ -63,7 +63,7 @@ def _finding(
 
 
 def _suspects(job: Job, present: list[int]) -> list[int]:
-    """Those that may be the cause come first: not a launcher, an idle worker or a waiting parent."""
+    """The likeliest cause comes first. A launcher or an idle worker is never one."""
     order = {}
     for pid in present:
         process, tid = job.summary.processes[pid], job.main_tid(pid)

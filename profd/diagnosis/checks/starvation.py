@@ -45,11 +45,12 @@ def cpu_starved(job: Job) -> Iterator[Finding]:
     cause, loop = what_had_the_core(job, pid, window), job.loops.get(pid)
     if cause.evidence["cause"] == "threads" and (not loop or share < _MIN_SHARE_FOR_THREADS):
         return
+    whole = f"the time in its {iterations(loop)}" if loop else "the job"
     yield job.finding(
         "cpu_starved",
         pid,
         f"{job.who(pid)} was ready to run, but had no core, for {took(lost)}: {share:.0%} of "
-        f"{f'the time in its {iterations(loop)}' if loop else 'the job'}.{and_others(len(found) - 1)} {cause.text}",
+        f"{whole}.{and_others(len(found) - 1)} {cause.text}",
         cause.where,
         cause.remedy or "",
         cost_s=seconds(lost),

@@ -58,8 +58,10 @@ def input_bound(job: Job) -> Iterator[Finding]:
     yield job.finding(
         cause.check or "input_bound",
         pid,
-        f"{job.who(pid)} spent {share:.0%} of its training time waiting for data, in {quoted(name)}: "
-        f"{took(time)} over {loop.count:,} {iterations(loop)}.{and_others(len(costs) - 1)} {cause.text}".strip(),
+        f"{job.who(pid)} spent {share:.0%} of its training time waiting for data, in "
+        f"{quoted(name)}: "
+        f"{took(time)} over {loop.count:,} {iterations(loop)}."
+        + f"{and_others(len(costs) - 1)} {cause.text}".rstrip(),
         cause.where,
         _KEEP_WORKERS * restarts_matter + (cause.remedy or ""),
         range=name,

@@ -54,7 +54,8 @@ def times_on_cpu(ranges: Ranges, tid: int, waits_for_ranks: Intervals) -> dict[s
         rows = ranges.having(roles)
         parents = ranges.parent[rows].astype(np.int64)
         is_outermost = (parents < 0) | ~ranges.has(roles, parents)
-        return rows[is_outermost & (ranges.rows["tid"][rows] == tid)]
+        chosen: Integers = rows[is_outermost & (ranges.rows["tid"][rows] == tid)]
+        return chosen
 
     data = outermost(Role.DATA)
     # A task that loads is a producer, unless it says that it waits.
@@ -88,7 +89,7 @@ def times_on_gpu(ranges: Ranges, on_cpu: dict[str, Intervals]) -> dict[str, Inte
 
 
 def _after_backward(ranges: Ranges, backward: Intervals) -> Intervals:
-    """An optimizer has no range on the GPU. Its kernels come between backward and the step's end."""
+    """An optimizer has no range on the GPU. Its kernels run from backward to the step's end."""
     starts, stops = ranges.time_of(ranges.having(Role.GPU_STEP))
     last_ends = np.append(0, backward[1])[np.searchsorted(backward[1], stops, "right")]
     return last_ends[last_ends > starts], stops[last_ends > starts]

@@ -83,7 +83,7 @@ def read_levels(merge: Merge) -> Levels:
 
 
 def add_trends(merge: Merge, levels: Levels, lifetimes: dict[int, Window], points: int) -> None:
-    """Gives the counters that are plotted or compared their means over `points` parts of each lifetime."""
+    """Gives some counters their means over `points` parts of each lifetime."""
     widths = {pid: max(last - first, 0) // points + 1 for pid, (first, last) in lifetimes.items()}
     merge.register(
         "lifetimes", "process origin width", [(p, lifetimes[p][0], w) for p, w in widths.items()]

@@ -101,8 +101,9 @@ def _usual_nearby(times: Floats) -> Floats:
     size = len(times) // parts
     medians = np.median(times[: parts * size].reshape(parts, size), axis=1)
     padded = np.pad(medians, 1, "edge")
-    nearby: Floats = np.max([padded[:-2], medians, padded[2:]], axis=0)
-    return nearby[(np.arange(len(times)) // size).clip(max=parts - 1)]
+    nearby = np.max([padded[:-2], medians, padded[2:]], axis=0)
+    usual: Floats = nearby[(np.arange(len(times)) // size).clip(max=parts - 1)]
+    return usual
 
 
 def _blocks(table: Table, points: int) -> Table:

@@ -24,7 +24,7 @@ def register_leading_threads(merge: Merge, catalog: Catalog) -> None:
     running = "SELECT process, tid, sum(if(is_running, weight, 0)) FROM samples GROUP BY ALL"
     for pid, tid, time in merge.rows(running):
         jobs[catalog.processes[pid].job or pid][pid, tid] = time
-    leading = []
+    leading: list[tuple[int, int]] = []
     for times in jobs.values():
         least = _MIN_SHARE * max(times.values())
         leading += times.keys() & stepping or [each for each in times if times[each] >= least]

@@ -284,7 +284,9 @@ class TestANewerFormat:
         return path
 
     def test_it_is_an_error_that_says_what_to_do(self, summary):
-        with pytest.raises(profd.Error, match=r"has summary format 2, from profd .*: upgrade it"):
+        with pytest.raises(
+            profd.Error, match=rf"has summary format {file.FORMAT + 1}, from profd .*: upgrade"
+        ):
             profd.load(summary)
 
     def test_its_trace_is_read_instead(self, recording, summary, caplog):
@@ -315,4 +317,6 @@ def test_a_step_has_its_time_on_the_gpu_and_its_phases(tmp_path):
         "backward": 40,
         "optimizer": 2,
         "communication": 3,
+        **dict.fromkeys(["compile", "evaluation", "checkpoint"], 0),
+        **dict.fromkeys(["cpu", "run_queue"]),
     }
