@@ -132,6 +132,9 @@ def _patch_backward(runtime_wrappers: Any, feature: Feature) -> None:
     """A backward pass is compiled when it first runs. It belongs to its forward's compilation."""
     original = runtime_wrappers.track_graph_compiling
 
+    # Dynamo is still looking for frames to compile if compiled code has called backward.
+    end = compiler.skip_with_callees(end_range)
+
     @compiler.skip_with_callees
     def begin() -> _native.range | None:
         return None if _thread.compilation else feature.attempt(_begin_backward)
@@ -145,7 +148,7 @@ def _patch_backward(runtime_wrappers: Any, feature: Feature) -> None:
                 yield
         finally:
             if span:
-                end_range(span)
+                end(span)
 
     runtime_wrappers.track_graph_compiling = track_graph_compiling
 
