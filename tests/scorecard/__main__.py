@@ -8,6 +8,7 @@ import argparse
 import fnmatch
 import json
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -127,6 +128,7 @@ def main() -> int:
         for job in arguments.jobs:
             report(judge(job, Run.kept(job), advise_in_process))
     else:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the jobs end too
         recorder = Recorder(arguments.cuda_venv)
         schedule.run_all(
             arguments.jobs,

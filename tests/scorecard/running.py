@@ -1,6 +1,6 @@
 """Records a job as a user would: under `profctl run`, with a private daemon.
 
-The job's folder keeps the daemon's `traces`, the job's `output.txt`, and `run.json` with how it went.
+The job's folder keeps the daemon's `traces`, the job's `output.txt`, and how it went in `run.json`.
 """
 
 import contextlib
@@ -150,7 +150,7 @@ class Recorder:
             _kill(family)
 
     def _watch(self, job: Job, process: psutil.Popen, family: set[psutil.Process]) -> str:
-        """Waits for the job, ends it if it is a planned hang, and adds its processes to `family`."""
+        """Waits for the job, ends a planned hang, and adds its processes to `family`."""
         deadline = time.monotonic() + _TIMEOUT_S
         text, hang_s = job.stop_after or (None, None)
         stop_at = None

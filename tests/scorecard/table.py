@@ -43,7 +43,7 @@ SLOWDOWNS = [
         Answer(
             "slowdown",
             where="weight_quantiles",
-            evidence={"step": near(250, 5), "change_percent": Between(40, 400)},
+            evidence={"step": near(300, 5), "change_percent": Between(40, 400)},
         ),
     ),
     Job(
@@ -310,7 +310,7 @@ HEALTHY = [
     Job("healthy_fsdp", ranks=2, cores=0.7, startup_s=10),
     Job("healthy_ddp", ranks=2, cores=0.7, startup_s=10),
     Job("healthy_jax", cores=PACED, startup_s=4),
-    Job("healthy_compile"),
+    Job("healthy_compile", cores=PACED, startup_s=12),
     Job("healthy_epochs", cores=PACED),
     Job("healthy_varying_lengths"),
     Job("healthy_accumulation"),

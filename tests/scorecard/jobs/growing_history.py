@@ -1,6 +1,6 @@
 """From step 1,500, each step searches a list that keeps growing, so steps slow down gradually.
 
-The last take about three times as long as the first. The list stays within a few megabytes.
+The last take about four times as long as the first. The list stays within a few megabytes.
 """
 
 from tiny import train_step

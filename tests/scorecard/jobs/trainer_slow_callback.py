@@ -1,4 +1,4 @@
-"""From step 250, a callback of the Trainer sorts every weight: steps take over twice as long."""
+"""From step 300, a callback of the Trainer sorts every weight: steps take over twice as long."""
 
 import torch
 from tiny_llama import arguments, llama, rows
@@ -12,9 +12,9 @@ def weight_quantiles(model):
 
 class WatchWeights(TrainerCallback):
     def on_step_end(self, args, state, control, model, **_):
-        if state.global_step >= 250:
+        if state.global_step >= 300:
             weight_quantiles(model)
 
 
-settings = arguments(max_steps=370, per_device_train_batch_size=6, save_strategy="no")
-Trainer(llama(), settings, train_dataset=rows(2400), callbacks=[WatchWeights()]).train()
+settings = arguments(max_steps=430, per_device_train_batch_size=6, save_strategy="no")
+Trainer(llama(), settings, train_dataset=rows(2600), callbacks=[WatchWeights()]).train()
