@@ -11,6 +11,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from dataclasses import asdict, dataclass
@@ -133,21 +134,25 @@ class Recorder:
         """Returns how the run differed from the plan, if it did. It leaves no process behind."""
         # A setting of the daemon's, such as this one, gets the command a private daemon.
         flags = [f"--set=output_dir={job.folder / 'traces'}", *(["--torch"] if job.torch else [])]
-        with (job.folder / "output.txt").open("w") as output:
+        with (
+            (job.folder / "output.txt").open("w") as output,
+            # Not in the job's folder, whose path may be too long for a socket.
+            tempfile.TemporaryDirectory(prefix="scorecard-", dir="/tmp") as temporary,
+        ):
             process = psutil.Popen(
                 [bin_folder / "profctl", "run", *flags, "--", *command],
                 cwd=job.folder / "work",
-                env=_environment(job) | variables,
+                env=_environment(job) | variables | {"TMPDIR": temporary},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
             )
-        family = {process}
-        try:
-            return self._watch(job, process, family)
-        finally:
-            _kill(family)
+            family = {process}
+            try:
+                return self._watch(job, process, family)
+            finally:
+                _kill(family)
 
     def _watch(self, job: Job, process: psutil.Popen, family: set[psutil.Process]) -> str:
         """Waits for the job, ends a planned hang, and adds its processes to `family`."""
