@@ -34,16 +34,24 @@ def _frames(error: BaseException) -> list[tuple[str, str, int]]:
     return frames
 
 
+def _clipped(text: str) -> str:
+    """Keeps both ends. A DataLoader's message ends with its worker's innermost line and error."""
+    if len(text) <= _MAX_MESSAGE_CHARS:
+        return text
+    head = _MAX_MESSAGE_CHARS // 4
+    return f"{text[:head]}…{text[head + 1 - _MAX_MESSAGE_CHARS :]}"
+
+
 def _message(error: BaseException) -> str:
     """Returns the exception's message, without running any __str__ that the program defines."""
     is_built_in = type(type(error).__str__) is type(BaseException.__str__)
     if is_built_in and all(type(arg) in (str, int) for arg in error.args):
-        return str(error)[:_MAX_MESSAGE_CHARS]
+        return _clipped(str(error))
     texts = (
         arg if type(arg) is str else str(values.describe(arg))
         for arg in error.args[:_MAX_ERROR_ARGS]
     )
-    return ", ".join(texts)[:_MAX_MESSAGE_CHARS]
+    return _clipped(", ".join(texts))
 
 
 def _causes(error: BaseException) -> str:

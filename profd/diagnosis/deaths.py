@@ -156,7 +156,9 @@ def death_of(job: Job, pid: int, even_if_handled: bool = False) -> Death | None:
     """Other threads are often in ranges when a program ends well, so they prove nothing."""
     process, own_pid = job.summary.processes[pid], job.catalog.own_pids[pid]
     if raised := process.marks.get(EXCEPTION):
-        return _by_exception(job, pid, raised)
+        is_workers = raised.stack and "/multiprocessing/" in raised.stack.frames[0].file
+        is_handled = is_workers and not even_if_handled and _parent_ended_well(job, pid)
+        return None if is_handled and not process.failures else _by_exception(job, pid, raised)
     exited, end = process.marks.get(EXITED), job.catalog.presence[pid].last
     number, code = (exited.args.get(key) if exited else None for key in ("signal", "code"))
     cut_off = [s for s in process.unended if s.is_unfinished and s.stop > end - _JUST_BEFORE]

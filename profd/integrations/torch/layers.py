@@ -6,6 +6,7 @@ the previous one, native/fast_path.c records the calls inside the model without 
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -48,7 +49,9 @@ class ModuleCallSite(_layers.ModuleCallSite):
         cls, info: ModuleInfo, name: str, caller: "ModuleCallSite | None", args: dict[str, Any]
     ) -> "ModuleCallSite":
         forward_method = getattr(type(info.module()), "forward", None)
-        code = getattr(forward_method, "__code__", None)
+        code = None  # a compiled or scripted module has no `forward` of its own
+        if isinstance(forward_method, FunctionType) and forward_method is not Module.forward:
+            code = getattr(inspect.unwrap(forward_method), "__code__", None)
         forward = _native.named_op(name, info.type, args, code)
         backward = _native.named_op(f"{name}.backward", f"{info.type}.backward", None, code)
         is_compiled = "compiled" in args

@@ -85,11 +85,11 @@ def _instrument_torch() -> None:
                 return
 
 
-def _instrument_jax() -> None:
+def _instrument_if_possible(integration: str) -> None:
     try:
         if "profd" not in sys.modules:
             _load_launchers_profd()
-        __import__("profd.integrations.jax").integrations.jax.instrument()
+        __import__("profd.integrations." + integration, fromlist=["instrument"]).instrument()
     except Exception:
         pass  # this Python has no profd that can, and nobody asked for it
 
@@ -125,5 +125,8 @@ class _ImportHook:
 def start() -> None:
     if os.environ.get("_PROFD_TORCH"):
         sys.meta_path.insert(0, _ImportHook("torch", _instrument_torch))
-    sys.meta_path.insert(0, _ImportHook("jax", _instrument_jax))
+    sys.meta_path[:0] = (
+        _ImportHook("jax", lambda: _instrument_if_possible("jax")),
+        _ImportHook("multiprocessing", lambda: _instrument_if_possible("multiprocessing")),
+    )
     _connect()

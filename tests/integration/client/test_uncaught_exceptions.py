@@ -44,3 +44,14 @@ def test_a_program_ends_just_as_it_would_without_profd(host, shared_daemon, endi
     marks = Trace(*shared_daemon.dump()).marks("uncaught exception")
     assert [mark["args"]["error"] for mark in marks] == errors
     assert [line.partition(":")[0] for line in stderr.splitlines()[-1:]] == errors
+
+
+def test_the_exception_that_ends_a_multiprocessing_worker_is_recorded(host, shared_daemon):
+    _, errors = start_unmodified(host, "client/failing_workers").communicate()
+    assert errors == host.start("client/failing_workers").communicate()[1]
+    first, second = (
+        each["args"] for each in Trace(*shared_daemon.dump()).marks("uncaught exception")
+    )
+    assert (first["error"], second["error"]) == ("KeyError", "ValueError")
+    assert first["traceback"][-1].startswith("raises (")
+    assert (len(first["message"]), first["message"][-8:]) == (1000, "the end'")

@@ -62,7 +62,9 @@ class TestHealthyJob:
 
     def test_its_throughput_says_what_was_inferred(self, traces, job, host):
         last = call_profctl(host, "stats", job.recording.root, "--by=phase").stdout.splitlines()[-1]
-        pattern = r"200 steps of (\S+) ms .*; (\S+) samples/s, (\S+) tokens/s \(inferred from shapes\)"
+        pattern = (
+            r"200 steps of (\S+) ms .*; (\S+) samples/s, (\S+) tokens/s \(inferred from shapes\)"
+        )
         figures = [float(each.replace(",", "")) for each in re.fullmatch(pattern, last).groups()]
         assert figures == pytest.approx([40, 200, 10_000], rel=0.02)
         (row,) = traces.sql("FROM steps WHERE step = 7")
