@@ -59,7 +59,7 @@ class Place(NamedTuple):
         return max((index for index, each in enumerate(self.frames) if is_own(each)), default=None)
 
     @property
-    def _lead(self) -> int:
+    def lead(self) -> int:
         """The user's innermost line, unless only a library's tells the bad stacks apart."""
         if (own := self._own) is None:
             return self.first_new or len(self.frames) - 1
@@ -67,10 +67,10 @@ class Place(NamedTuple):
 
     @property
     def function(self) -> str:
-        return self.frames[self._lead].function
+        return self.frames[self.lead].function
 
     def __str__(self) -> str:
-        frames, own, lead, last = self.frames, self._own, self._lead, len(self.frames) - 1
+        frames, own, lead, last = self.frames, self._own, self.lead, len(self.frames) - 1
         called = (frames[index] for index in sorted({lead + 1, last}) if lead < index <= last)
         text = at_line(frames[lead])
         text += "".join(f", in {each.function} ({each.file_name})" for each in called)
@@ -110,7 +110,7 @@ class _Node:
 def telling_line(
     bad: Mapping[Stack, float], good: Mapping[Stack, float] = {}
 ) -> tuple[Place, float] | None:
-    """Returns the line that has the most time in `bad` beyond that in `good`, and that time."""
+    """Returns the line that has the most time in `bad` beyond `good`, and its function's."""
     root, nodes = _Node(-1), {}
     for stack, weight in good.items():
         for node in root.path_of(stack):
@@ -134,7 +134,9 @@ def telling_line(
             node = child
         else:
             break
-    return _place_of(node, is_compared=bool(good)), surest.excess
+    place = _place_of(node, is_compared=bool(good))
+    function = next(each for each in root.path_of(place.stack) if each.depth == place.lead)
+    return place, min(function.excess, surest.excess)
 
 
 def _place_of(node: _Node, is_compared: bool) -> Place:

@@ -25,9 +25,9 @@ UNKNOWN = -1  # in a column of numbers that are never negative
 
 GPU_SUMS = ("gpu_time", "gpu_observed", "gpu_busy", "gpu_metered", "gpu_energy")
 GPU_MAXIMA = ("gpu_resolution", "gpu_is_shared")
-# Time that is in two phases counts for the earlier.
 NOT_TRAINING = ("checkpoint", "compile", "evaluation")
-PHASES = (*NOT_TRAINING, "communication", "gc", "data", "optimizer", "backward", "forward")
+# Time that is in two of these counts for the earlier. An optimizer may call the model itself.
+PHASES = (*NOT_TRAINING, "communication", "gc", "data", "backward", "forward", "optimizer")
 INFERRED_WORK = (evidence.INPUT_SAMPLES, evidence.INPUT_TOKENS, evidence.INPUT_SIZE)
 WORK = (*evidence.WORK_ARGS, *INFERRED_WORK)
 STEP_FIGURES = (*PHASES, "dry", "cpu_time", "run_queue", "skipped", *WORK)  # what diagnosis reads

@@ -11,8 +11,7 @@ RECORDINGS = Path(__file__).parents[2] / "build/scorecard"
 
 # Values of `Job.cores`.
 ASLEEP = 0  # it hangs, or sleeps nearly all the time
-PACED = 0.3  # most of each step is a sleep, which stands for the GPU
-BUSY = 1
+BUSY = 1  # even if it sleeps for most of each step, since its daemon and its analysis need room
 ALONE = math.inf  # no other job may run beside it
 
 

@@ -6,7 +6,7 @@ An answer follows from what the job's docstring says is planted, never from what
 import signal
 
 from tests.scorecard.answer import Answer, Between, Measured, near
-from tests.scorecard.job import ALONE, ASLEEP, PACED, Job
+from tests.scorecard.job import ALONE, ASLEEP, Job
 
 MB = 10**6
 STOPPED = 128 + signal.SIGTERM
@@ -20,7 +20,6 @@ SLOWDOWNS = [
             where="log_metrics",
             evidence={"step": near(150, 5), "change_percent": Between(25, 55)},
         ),
-        cores=PACED,
     ),
     Job(
         "growing_history",  # a gradual change is seen only some time after it begins
@@ -98,7 +97,6 @@ RECOMPILATIONS = [
             says=("train_step",),
             evidence={"function": "train_step", "count": Between(59, 60)},
         ),
-        cores=1.3,
     ),
 ]
 
@@ -129,7 +127,6 @@ WASTED_TIME = [
     Job(
         "saves_to_slow_storage",
         Answer("slow_step", message=("checkpoint",), seconds=SAVING_TIME),
-        cores=PACED,
     ),
     Job(
         "trainer_saves_too_often", Answer("slow_step", message=("checkpoint",), seconds=SAVING_TIME)
@@ -147,7 +144,7 @@ WASTED_TIME = [
         "fsdp_late_rank",
         Answer("straggler", where="write_debug_dump", rank=1),
         ranks=2,
-        cores=0.7,
+        cores=ALONE,
         startup_s=10,
     ),
 ]
@@ -157,7 +154,6 @@ LOADERS = [
     Job(
         "lightning_remote_reads",
         Answer("input_bound", where="fetch_object"),
-        cores=PACED,
         startup_s=9,
     ),
     Job(
@@ -174,14 +170,12 @@ MEMORY = [
     Job(
         "leak",
         Answer("memory_growth", evidence={"bytes_per_step": near(MB, MB / 4), "phase": "training"}),
-        cores=PACED,
     ),
     Job(
         "keeps_predictions",
         Answer(
             "memory_growth", evidence={"bytes_per_step": near(MB, MB / 3), "phase": "evaluation"}
         ),
-        cores=PACED,
     ),
     Job(
         "workers_copy_the_dataset",  # 1 MB a step for one worker, and 2 MB for both
@@ -189,14 +183,12 @@ MEMORY = [
             "memory_growth",
             evidence={"counter": "private_memory", "bytes_per_step": Between(0.7 * MB, 2.5 * MB)},
         ),
-        cores=PACED,
     ),
     Job(
         "leak_to_the_limit",
         Answer("crash|memory_growth", says=("out-of-memory",)),
         memory_limit=900 * MB,
         exit_code=128 + signal.SIGKILL,
-        cores=PACED,
     ),
 ]
 
@@ -255,14 +247,13 @@ DEATHS = [
         Answer("crash", where="check_labels", message=("ValueError",), avoids="So did", rank=1),
         ranks=2,
         exit_code=1,
-        cores=0.7,
+        cores=ALONE,
         startup_s=10,
     ),
     Job(
         "loader_worker_aborts",
         Answer("crash", where="decode_jpeg", message=("SIGABRT",), avoids="So did"),
         exit_code=1,
-        cores=PACED,
     ),
     Job(
         "two_different_errors",
@@ -307,15 +298,21 @@ HELD_OUT: list[Job] = []
 HEALTHY = [
     Job("healthy_trainer"),
     Job("healthy_lightning"),
-    Job("healthy_fsdp", ranks=2, cores=0.7, startup_s=10),
-    Job("healthy_ddp", ranks=2, cores=0.7, startup_s=10),
-    Job("healthy_jax", cores=PACED, startup_s=4),
-    Job("healthy_compile", cores=PACED, startup_s=12),
-    Job("healthy_epochs", cores=PACED),
+    Job("healthy_fsdp", ranks=2, cores=ALONE, startup_s=10),
+    Job("healthy_ddp", ranks=2, cores=ALONE, startup_s=10),
+    Job("healthy_jax", startup_s=4),
+    Job("healthy_compile", startup_s=12),
+    Job(
+        "healthy_epochs",
+    ),
     Job("healthy_varying_lengths"),
     Job("healthy_accumulation"),
-    Job("healthy_scaler", cores=PACED),
-    Job("healthy_cache_fills", cores=PACED),
+    Job(
+        "healthy_scaler",
+    ),
+    Job(
+        "healthy_cache_fills",
+    ),
     Job("healthy_pool", torch=False, cores=ASLEEP, startup_s=2),
     simulated("log_every_5"),
     simulated("overlapped_loading"),

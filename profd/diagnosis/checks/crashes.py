@@ -28,7 +28,7 @@ _LAUNCHERS_ERRORS = (
 # What a process says when another has gone, or never came.
 _OF_ANOTHER = re.compile(
     r"connection ?(closed|reset|refused)|broken ?pipe|EOFError|DataLoader worker \(pid|/gloo/|"
-    r"remote process exited|collective operation timeout|DistNetworkError",
+    r"remote process exited|collective operation timeout|pair closure|DistNetworkError",
     re.I,
 )
 
@@ -135,6 +135,10 @@ def _describe(job: Job, incident: _Incident, more: int) -> Finding:
     if memory and death.facts.get("signal") == signal.SIGKILL:
         message += f" It had {about_size(memory)} of memory."
     suggestion, victims = death.suggestion, [each.pid for each in incident.victims]
+    if _OF_ANOTHER.search(death.how):
+        suggestion = (
+            "This error says only that another process went, or never came: look at that one."
+        )
     if death.facts.get("out_of_memory") and (growth := host_growth(job, pid)):
         message += f" That had been growing by {describe_rate(job, growth)}."
         suggestion = (

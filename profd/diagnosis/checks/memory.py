@@ -112,7 +112,7 @@ def describe_rate(job: Job, growth: Growth) -> str:
 
 
 def _phase_of(job: Job, growth: Growth) -> str | None:
-    """Fits the growth between two readings to the time that each phase had between them."""
+    """Fits the growth between readings to the steps, evaluations and checkpoints between them."""
     if job.is_loader_worker(growth.pid):
         return "data"
     if not (loop := job.summary.processes[growth.pid].steps):
@@ -121,25 +121,21 @@ def _phase_of(job: Job, growth: Growth) -> str | None:
     phases = [each for each in ("training", "evaluation", "checkpoint") if blocks[each].any()]
     if len(phases) <= 1:
         return "training"
-    trend = job.summary.levels[growth.pid, growth.counter].trend
-    assert trend
-    times, means = trend.middles[trend.known > 0], trend.means[trend.known > 0]
     # A value holds until the next reading, so only a change says what it was at that time.
-    is_new = (
-        (np.diff(means, prepend=0) != 0) & (times >= growth.window[0]) & (times <= growth.window[1])
-    )
-    is_new &= np.append(np.diff(means) == 0, True) | (np.diff(trend.edges)[0] >= SECOND / 2)
-    times, means = times[is_new], means[is_new]
-    if len(times) < _MIN_READINGS:
+    levels = blocks["memory"].astype(np.float64)
+    if growth.counter != evidence.RSS and (
+        trend := job.summary.levels[growth.pid, growth.counter].trend
+    ):
+        levels = np.interp(
+            blocks["stop"], trend.middles[trend.known > 0], trend.means[trend.known > 0]
+        )
+    rows = np.flatnonzero((np.diff(levels, prepend=0) != 0) & (blocks["stop"] >= growth.window[0]))
+    if len(rows) < _MIN_READINGS:
         return None
-    edges = np.append(blocks["start"][0], blocks["stop"]) - times[0]
-    spent = np.column_stack(
-        [
-            np.diff(np.interp(times - times[0], edges, np.append(0, blocks[each].cumsum())))
-            for each in phases
-        ]
-    )
-    parts = np.linalg.lstsq(spent, np.diff(means), rcond=None)[0] * spent.sum(axis=0)
+    # A reading fell somewhere within its block, so half of that block came before it.
+    counts = [blocks["calls"] if each == "training" else blocks[each] > 0 for each in phases]
+    done = np.column_stack([np.diff((each.cumsum() - each / 2)[rows]) for each in counts])
+    parts = np.linalg.lstsq(done, np.diff(levels[rows]), rcond=None)[0] * done.sum(axis=0)
     return phases[int(parts.argmax())] if parts.max() >= _MOST * np.abs(parts).sum() else None
 
 

@@ -20,9 +20,10 @@ PLANNED_SHARE = 0.25  # of the time, which planned work may take before it is a 
 _MIN_COST = SECOND // 2
 _MIN_SPIKES_SHARE = 0.02  # of the loop's time
 _ALWAYS_COSTLY = 30 * SECOND
-# A slowdown that has ended must have lasted this long, and have cost this share or _ALWAYS_COSTLY.
+# A slowdown that has ended needs more, since a shared host has many small ones.
 _MIN_PASSING_TIME = 5 * SECOND
-_MIN_PASSING_SHARE = 0.1
+_MIN_PASSING_LOSS = 1 / 3  # of that time, so its steps took half as long again
+_MIN_PASSING_SHARE = 0.1  # of the loop's time, unless it cost _ALWAYS_COSTLY
 _MOST = 0.5
 _EPOCH_START = "start DataLoader"  # a range
 
@@ -58,9 +59,8 @@ def _matters(loop: Loop, slowdown: detect.Slowdown) -> bool:
     if not slowdown.has_ended:
         return slowdown.cost >= _MIN_COST
     length = loop.blocks["stop"][slowdown.last] - loop.blocks["start"][slowdown.onset]
-    return bool(length >= _MIN_PASSING_TIME) and slowdown.cost >= min(
-        _MIN_PASSING_SHARE * loop.span, _ALWAYS_COSTLY
-    )
+    least = max(_MIN_PASSING_LOSS * length, min(_MIN_PASSING_SHARE * loop.span, _ALWAYS_COSTLY))
+    return bool(length >= _MIN_PASSING_TIME and slowdown.cost >= least)
 
 
 def slowdown(job: Job) -> Iterator[Finding]:

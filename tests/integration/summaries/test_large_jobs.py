@@ -3,7 +3,7 @@
 import pytest
 
 from profd.events import TrackKind
-from profd.stacks import Frame, Sample, Stack
+from profd.stacks import Frame, Sample, Stack, ThreadState
 from profd.summaries import compaction, scope_limit
 from profd.summaries.building import collectives, name_table, nesting, steps
 from tests.support.analysis import by_name, only_finding
@@ -155,7 +155,9 @@ class TestFindingsWithNoTraces:
         working, stuck = (Stack([Frame(name, "train.py", 1)]) for name in ("work", "acquire"))
         for second in range(1, 200):
             stack = working if second < 100 else stuck
-            sample = Sample(second * SECOND, SECOND, process.pid, 0, stack is working, stack)
+            sample = Sample(
+                second * SECOND, SECOND, process.pid, 0, ThreadState(stack is working), stack
+            )
             recording.samples.append((process, sample))
         recording.write(range(60 * SECOND, 241 * SECOND, 60 * SECOND))
         finding = only_finding(without_traces(recording).load().advise(), "hang")

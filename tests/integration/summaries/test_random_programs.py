@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 import pytest
 
 from profd.events import Ending, TrackKind
-from profd.stacks import Frame, Sample, Stack
+from profd.stacks import Frame, Sample, Stack, ThreadState
 from tests.support.recording import Range, Recording, program, step, summary_of
 
 SEEDS = [pytest.param(seed, marks=[] if seed < 10 else pytest.mark.slow) for seed in range(400)]
@@ -58,7 +58,9 @@ def add_random_samples(draw, recording, process, boundaries):
     times = sorted({0, *boundaries, *draw.sample(range(2 * TICK, END, 2 * TICK), 30)})
     for before, at in itertools.pairwise(times):
         if (weight := (at - before - TICK) // TICK * TICK) > TICK:
-            sample = Sample(at, weight, process.pid, 0, draw.random() < 0.5, draw.choice(STACKS))
+            sample = Sample(
+                at, weight, process.pid, 0, draw.choice(list(ThreadState)), draw.choice(STACKS)
+            )
             recording.samples.append((process, sample))
 
 

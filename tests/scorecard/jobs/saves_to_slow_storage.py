@@ -14,7 +14,7 @@ class RemoteFile(io.RawIOBase):
 
 
 saving_s = 0
-for step in range(1, 211):
+for step in range(1, 311):
     train_step()
     time.sleep(0.02)  # stands for the GPU
     if step % 25 == 0:

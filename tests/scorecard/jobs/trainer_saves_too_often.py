@@ -1,4 +1,4 @@
-"""The Trainer saves a large frozen model after every fourth small step: most of the job."""
+"""The Trainer saves a large frozen model after every second small step: most of the job."""
 
 import time
 
@@ -21,6 +21,6 @@ class Stopwatch(TrainerCallback):
 
 model = llama()
 model.register_buffer("retrieval_index", torch.ones(40_000_000))
-settings = arguments(max_steps=200, per_device_train_batch_size=2, save_steps=4, save_total_limit=1)
+settings = arguments(max_steps=200, per_device_train_batch_size=2, save_steps=2, save_total_limit=1)
 Trainer(model, settings, train_dataset=rows(400), callbacks=[stopwatch := Stopwatch()]).train()
 print("measured saving_s", stopwatch.saving_s)
