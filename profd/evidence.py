@@ -9,6 +9,8 @@ COMPILE = "compile"  # also that of the marks about compilation
 EVALUATION = "evaluation"
 CHECKPOINT = "checkpoint"
 
+LOADER_START = "start DataLoader"  # the name of a range, which begins an epoch
+
 # The name and category of marks.
 RECOMPILE_LIMIT = "recompile limit", COMPILE
 SKIPPED_UPDATE = "skipped update", "optimizer"

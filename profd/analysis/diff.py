@@ -21,7 +21,9 @@ _MIN_SHARE = 0.01  # of the largest total, for a name to matter
 _INDEPENDENT_CALLS = 50
 _SIGMAS = 3  # the width of a median's confidence interval, in standard errors on each side
 _MIN_LAYERS = 3  # to tell a general change by
-_STANDS_OUT = 1.3  # times the general change, for a layer to have changed by itself
+# A layer has changed by itself if its change is this many times the general one, plus the margin.
+_STANDS_OUT = 1.5
+_MARGIN = 0.1
 _OF_A_MODEL = ("operator", "backward", "optimizer")  # categories
 _STALL_FACTOR = 2  # a call is a stall if it takes this many times as long as is usual
 
@@ -93,9 +95,8 @@ def _mark_general(rows: list[Row], a: dict[Name, Timing], b: dict[Name, Timing])
         return
     for row in rows:
         if row["category"] in _OF_A_MODEL and row["basis"]:
-            ratio = 1 + row["change_percent"] / 100
-            low, high = sorted((general, 1.0))
-            if low / _STANDS_OUT < ratio < high * _STANDS_OUT:
+            change = math.copysign(1, general - 1) * row["change_percent"] / 100
+            if 0 < change < _STANDS_OUT * abs(general - 1) + _MARGIN:
                 row["verdict"] = "general"
 
 

@@ -47,7 +47,7 @@ def account(job: Job) -> Counter[str]:
     for attempt in _attempts(job):
         processes = [job.summary.processes[pid] for pid in attempt]
         own = sum((process.phases for process in processes), Counter[str]())
-        own["startup"] = sum(max((each.first_step_at or 0) - since, 0) for each in processes)
+        own["startup"] = sum(max((each.startup_end or 0) - since, 0) for each in processes)
         phases.update({phase: total // len(attempt) for phase, total in own.items()})
         since = max(job.lifetime(pid)[1] for pid in attempt)
     phases["other"] = max(end - job.window[0] - phases.total(), 0)

@@ -18,7 +18,7 @@ from profd.diagnosis.checks import (
     waiting,
 )
 from profd.diagnosis.job import QUERY, Finding, Job, jobs_in
-from profd.evidence import RUN_QUEUE_DELAY
+from profd.evidence import RSS, RUN_QUEUE_DELAY
 from profd.summaries.engine import QueryEngine
 from profd.summaries.reading.summary import Summary
 
@@ -42,17 +42,26 @@ _IN_ORDER: tuple[Callable[[Job], Iterator[Finding]], ...] = (
 _STALLS = {"recompilation", "cpu_starved", "straggler", "input_bound", "slowdown", "slow_step"}
 # A finding is left out if earlier ones of these checks cost at least half as much as it does.
 _EXPLAINED_BY = {
-    "slowdown": {"recompilation"},
     "straggler": {"recompilation", "cpu_starved", "throttling", "slowdown"},
     "input_bound": {"cpu_starved", "straggler"},
-    "slow_step": {"recompilation", "cpu_starved", "straggler", "slowdown"},
+    "slow_step": {"cpu_starved", "straggler", "slowdown"},
     "communication": _STALLS,
     "launch_bound": _STALLS,
     "gpu_idle": _STALLS | {"launch_bound", "communication"},
     "expensive_operation": _STALLS,
 }
 _ONCE_FOR_A_JOB = ("cpu_starved", "input_bound", "communication")
+_SOON_S = 10
 _ENDINGS = ("hang", "crash")
+
+
+def _explains_growth(earlier: Finding, growth: Finding) -> bool:
+    facts = earlier.evidence
+    if facts.get("out_of_memory"):  # its message has the growth
+        return bool(facts["pid"] == growth.evidence["pid"])
+    # A compiler keeps all that it has made.
+    is_compiling = earlier.check == "recompilation" and not facts["hit_limit"]
+    return is_compiling and growth.evidence["counter"] == RSS
 
 
 def _is_explained(finding: Finding, earlier: list[Finding]) -> bool:
@@ -65,12 +74,11 @@ def _is_explained(finding: Finding, earlier: list[Finding]) -> bool:
         each.check == check and each.evidence["pid"] == facts["pid"] for each in earlier
     ):
         return True
-    if check == "memory_growth":  # a compiler keeps all that it has made
-        was_killed = any(
-            each.evidence.get("out_of_memory") and each.evidence["pid"] == facts["pid"]
-            for each in earlier
-        )
-        return was_killed or "recompilation" in checks
+    if check == "memory_growth":
+        return any(_explains_growth(each, finding) for each in earlier)
+    if check == "slowdown":  # past its limit, the compiler leaves calls uncompiled
+        limits = (each for each in earlier if each.evidence.get("hit_limit"))
+        return any(abs(each.evidence["time"] - facts["time"]) < _SOON_S for each in limits)
     causes = _EXPLAINED_BY.get(check, set())
     if check == "slow_step":
         causes = causes | {"input_bound"} if facts["phase"] == "data" else causes
@@ -111,7 +119,7 @@ def describe_limits(engine: QueryEngine, summary: Summary) -> str:
         if any(loop.timing.count >= 16 for job in jobs for loop in job.loops.values())
         else no_steps,
         "lines of code": None if summary.samples else "no samples",
-        "memory": None if any(name == "rss" for _, name in summary.levels) else "not recorded",
+        "memory": None if any(name == RSS for _, name in summary.levels) else "not recorded",
         "CPU contention": None
         if any(name == RUN_QUEUE_DELAY for _, name in summary.levels)
         else "not recorded",

@@ -12,7 +12,7 @@ from profd import evidence
 from profd.diagnosis.contention import time_without_a_core
 from profd.diagnosis.lines import Place, is_own, telling_line
 from profd.diagnosis.period import Period
-from profd.diagnosis.wording import quoted, took
+from profd.diagnosis.wording import SECOND, quoted, took
 from profd.stacks import ThreadState
 from profd.summaries.names import Name, is_communication
 from profd.summaries.tables import NOT_TRAINING, PHASES
@@ -20,13 +20,16 @@ from profd.summaries.timing import Timing
 from profd.text import count
 
 MIN_SHARE = 0.3  # of the excess, for a difference to be named as its cause
-_MIN_SHARE_WITH_CHILDREN = 0.6  # the same, for a range's whole time rather than its own
+MAJOR_SHARE = 0.5  # the same, for a cause that is followed further or has a check of its own
+_MIN_SHARE_WITH_CHILDREN = 0.6  # for a range's whole time rather than its own
 _MIN_LISTED_SHARE = 0.1
 _MIN_INPUT_RATIO = 1.1
 _MAX_CLOCK_RATIO = 0.95
 _MIN_NAMES_FOR_A_SPEED = 4  # of ranges, whose median change is taken for the machine's
-_STANDS_OUT = 1.5  # times the machine's change, for one part of a step to have changed by itself
-MAX_MACHINE_CHANGE = 2  # how much slower a CPU can get by itself, by its clock or a shared core
+_STANDS_OUT = 1.3  # times the machine's change, for one part of a step to have changed by itself
+_MORE_CALLS = 1.5  # times as many, to be mentioned
+_MIN_NEW_LINE_TIME = SECOND // 2  # in all, so that it is no chance of the sampling
+_MAX_MACHINE_CHANGE = 2  # how much slower a CPU can get by itself, by its clock or a shared core
 _MIN_THREAD_GAIN = 0.25  # of a core, that another thread began to use
 
 
@@ -201,7 +204,8 @@ class Comparison:
     def _beyond_machine(self, bad: float, good: float) -> float:
         """The part of a change that the machine's speed does not explain, if it stands out."""
         speed = max(self.machine_change or 1, 1)
-        limit = _STANDS_OUT * speed if self.machine_change else MAX_MACHINE_CHANGE
+        # A slower machine slows some work more than other, so the margin grows with its change.
+        limit = _STANDS_OUT * speed**2 if self.machine_change else _MAX_MACHINE_CHANGE
         return bad - speed * good if bad >= limit * good else 0
 
     @cached_property
@@ -233,7 +237,7 @@ class Comparison:
             for timing, period in zip(self._timings[name], (self.bad, self.good), strict=True)
         )
         text = f"It spent {took(bad)} in {quoted(name)}, against {took(good) if good else 'none'}"
-        if calls > _STANDS_OUT * usual_calls > 0:
+        if calls > _MORE_CALLS * usual_calls > 0:
             text = (
                 f"It spent {took(bad)} in {count(calls, 'call')} of {quoted(name)}, against "
                 f"{took(good)} in {usual_calls:,}"
@@ -256,14 +260,23 @@ class Comparison:
             return None
         place, explains = found
         if within and self.range:  # its samples may be too few to measure it, but they place it
-            explains = self.range.explains * min(explains / sum(bad.values()) * _STANDS_OUT, 1)
+            explains = self.range.explains * min(explains / sum(bad.values()) / MIN_SHARE, 1)
         text = f"It spent about {took(min(explains, self.excess))} more in {quoted(place.function)}"
         return Difference(Kind.LINE, place.function, min(explains, self.excess), text, place)
 
     @property
     def may_be_the_machine(self) -> bool:
         """Whether it all looks like a CPU that got slower by itself, as shared ones often do."""
-        if self.bad.is_on_gpu or self.bad.time >= MAX_MACHINE_CHANGE * self.good.time:
+        has_gpu = self.bad.is_on_gpu or self.bad.job.summary.processes[self.bad.pid].gpus
+        if has_gpu or self.bad.time >= _MAX_MACHINE_CHANGE * self.good.time:
+            return False
+        line = self.find(Kind.LINE)
+        if (
+            line
+            and line.place
+            and line.place.is_new
+            and line.explains * self.bad.steps >= _MIN_NEW_LINE_TIME
+        ):
             return False
         if any(self.find(kind) for kind in (Kind.CONTENTION, Kind.INPUTS, Kind.CLOCK, Kind.THREAD)):
             return False

@@ -127,29 +127,26 @@ def _by_exception(job: Job, pid: int, raised: Mark) -> Death | None:
     return Death(pid, raised.at, how, advice, spans, stack or raised.stack, None, facts)
 
 
-def _is_parent(job: Job, pid: int, other: int) -> bool:
+def _possible_parents(job: Job, pid: int) -> list[int]:
     """Older traces name no parents. There, any like process that began before it may be one."""
     catalog = job.catalog
-    own, process = catalog.processes[pid], catalog.processes[other]
-    if pid in job.parents or own.versions:
-        return job.parents.get(pid) == other
-    return (
-        (process.host, process.job, process.rank) == (own.host, own.job, own.rank)
-        and bool(process.command == own.command or own.job)
+    if pid in job.parents or (own := catalog.processes[pid]).versions:
+        return job.ancestors(pid)[:1]
+    return [
+        other
+        for other, process in catalog.processes.items()
+        if (process.host, process.job, process.rank) == (own.host, own.job, own.rank)
+        and (process.command == own.command or own.job)
         and (process.started or 0, catalog.own_pids[other])
         < (own.started or 0, catalog.own_pids[pid])
         and catalog.presence[other].last > catalog.presence[pid].first - _JUST_BEFORE
-    )
+    ]
 
 
 def _parent_ended_well(job: Job, pid: int) -> bool:
     """Then it was a worker that was sent away, or a helper whose failure did not matter."""
-    return any(
-        _is_parent(job, pid, other)
-        and not job.summary.processes[other].marks.keys() & {EXITED, EXCEPTION}
-        for other, process in job.catalog.processes.items()
-        if process.is_program
-    )
+    marks = (job.summary.processes[each].marks for each in _possible_parents(job, pid))
+    return any(not each.keys() & {EXITED, EXCEPTION} for each in marks)
 
 
 def death_of(job: Job, pid: int, even_if_handled: bool = False) -> Death | None:

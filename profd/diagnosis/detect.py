@@ -19,6 +19,7 @@ _SPIKE_FACTOR = 3  # times the usual step
 _MIN_SPIKE = SECOND // 4  # beyond the usual step
 _MIN_STEPS_FOR_A_SPIKE = 5
 _MIN_RECURRENCES = 3
+_MIN_INEXACT_RECURRENCES = 5  # fewer would often look regular by chance
 _MAX_IRREGULARITY = 0.25  # of the gaps between recurring spikes, as a share of their median
 
 _MIN_RATIO = 1.15  # of a slowdown; this leaves room for error in measuring one of 20%
@@ -68,6 +69,8 @@ def period_of(steps: list[Iteration]) -> int | None:
     gaps = np.diff([step.number for step in steps])
     if (divisor := math.gcd(*gaps.tolist())) > 1 and gaps.min() == divisor:
         return divisor
+    if len(steps) < _MIN_INEXACT_RECURRENCES:
+        return None
     median = float(np.median(gaps))  # as for work that is done every so many minutes
     is_regular = np.quantile(np.abs(gaps - median), 0.75) <= _MAX_IRREGULARITY * median
     return round(median) if is_regular and median > 1 else None

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from profd import evidence
 from profd.diagnosis.cause import Cause
-from profd.diagnosis.compare import Comparison, Difference, Kind
+from profd.diagnosis.compare import MAJOR_SHARE, Comparison, Difference, Kind
 from profd.diagnosis.contention import what_had_the_core
 from profd.diagnosis.lines import evidence_of
 from profd.diagnosis.period import Period
@@ -14,7 +14,6 @@ from profd.diagnosis.wording import NO_LINE, seconds, took
 from profd.evidence import INPUT_SHAPES
 from profd.summaries.names import is_data
 
-_MOST = 0.5  # of the excess, for a wait to be followed
 _MIN_UNEXPLAINED = 0.3  # of the excess, to be mentioned
 _MIN_FAULTS = 100  # major page faults a second, to be mentioned
 
@@ -61,31 +60,31 @@ def cause_of(comparison: Comparison) -> Cause:
 def _follow(comparison: Comparison) -> tuple[Cause, float]:
     """Also returns the time that the cause explains."""
     bad, job, find = comparison.bad, comparison.bad.job, comparison.find
-    if found := find(Kind.CONTENTION, share=_MOST):
+    if found := find(Kind.CONTENTION, share=MAJOR_SHARE):
         cause = what_had_the_core(job, bad.pid, bad.window)
         return replace(cause, text=f"{found.text}. {cause.text}"), found.explains
-    if found := find(Kind.PHASE, "gc", _MOST):
+    if found := find(Kind.PHASE, "gc", MAJOR_SHARE):
         text = found.text.replace("Its phase `gc`", "Garbage collection")
         return Cause(f"{text}.", "Python's garbage collector", FOR_GC), found.explains
-    if (found := find(Kind.PHASE, "data", _MOST)) and (bad.has_trace or not bad.is_one_step):
+    if (found := find(Kind.PHASE, "data", MAJOR_SHARE)) and (bad.has_trace or not bad.is_one_step):
         waits = [name for name in bad.ranges if is_data(name)]
         name = max(waits, key=lambda each: bad.ranges[each].total).name if waits else None
         cause = follow_data(job, bad.pid, bad.window, name)
         text = f"{(find(Kind.RANGE, name) or found).text}. {cause.text}".strip()
         return replace(cause, text=text), found.explains
-    if found := find(Kind.PHASE, "communication", _MOST):
+    if found := find(Kind.PHASE, "communication", MAJOR_SHARE):
         where = "`profctl stats --by rank` compares the ranks"
         return Cause(f"{found.text}.", where, FOR_COMMUNICATION, "communication"), found.explains
-    if found := find(Kind.CLOCK, share=_MOST):
+    if found := find(Kind.CLOCK, share=MAJOR_SHARE):
         return _slow_clock(bad, found), found.explains
-    if found := find(Kind.INPUTS, share=_MOST):
+    if found := find(Kind.INPUTS, share=MAJOR_SHARE):
         shapes = job.summary.processes[bad.pid].marks.get(INPUT_SHAPES[0])
         where = f"the model's inputs, last {shapes.args.get('shapes')}" if shapes else "its inputs"
         return Cause(f"{found.text}.", where, _FOR_INPUTS), found.explains
     if found := find(Kind.GPU):
         uuids = job.catalog.processes[bad.pid].gpus
         return Cause(f"{found.text}.", ", ".join(["its GPU", *uuids]), _FOR_A_GPU), found.explains
-    if (found := find(Kind.THREAD, share=_MOST)) and found.place:
+    if (found := find(Kind.THREAD, share=MAJOR_SHARE)) and found.place:
         facts = {"stack": evidence_of(found.place.stack)}
         return Cause(f"{found.text}.", str(found.place), _FOR_A_THREAD, None, facts), found.explains
     return _own_work(comparison)
@@ -105,7 +104,7 @@ def _own_work(comparison: Comparison) -> tuple[Cause, float]:
             return Cause("Its trace has been deleted, and no phase explains the time.", where), 0
         text = f"Its trace has been deleted, but i{phase.text[1:]}."
         return Cause(text, where), phase.explains
-    if (comparison.machine_change or 1) - 1 >= _MOST * comparison.excess / max(
+    if (comparison.machine_change or 1) - 1 >= MAJOR_SHARE * comparison.excess / max(
         comparison.good.time, 1
     ):
         text = "No one range or line explains it: its work was slower throughout."

@@ -90,6 +90,8 @@ class Job:
     @property
     def gpus(self) -> Iterator[tuple[int, ProcessSummary]]:
         """Where programs were asked about, only those that they used."""
+        if self.group is not None:
+            return
         used = {gpu for process in self.summary.processes.values() for gpu in process.gpus}
         is_any = not self.catalog.selection.names_programs
         for pid, process in self.processes:
@@ -115,13 +117,21 @@ class Job:
 
     def ancestors(self, pid: int) -> list[int]:
         """The nearest comes first."""
-        found = []
-        while pid in self.parents:
+        found: list[int] = []
+        while pid in self.parents and pid not in found[:-1]:  # a damaged trace may have a cycle
             found.append(pid := self.parents[pid])
         return found
 
     def descendants(self, pid: int) -> list[int]:
-        return [each for each in self.parents if pid in self.ancestors(each)]
+        return self._descendants.get(pid, [])
+
+    @cached_property
+    def _descendants(self) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        for pid in self.parents:
+            for ancestor in self.ancestors(pid):
+                found.setdefault(ancestor, []).append(pid)
+        return found
 
     def is_loader_worker(self, pid: int) -> bool:
         return self.catalog.processes[pid].name.startswith("DataLoader worker")

@@ -15,7 +15,7 @@ _WRAPPER = re.compile(
     r"<locals>\.(\w*(wrap|decorat)\w*|inner\w*|_fn|new_func)$|_call_impl|_forward_unimplemented"
 )
 _MAX_SOURCE_LENGTH = 100  # characters of a line
-_MOST = 0.5  # of a caller's extra time, for one callee to be named instead
+_MIN_CALLEE_SHARE = 0.5  # of a caller's extra time, for one callee to be named instead
 _NEW_FACTOR = 3  # a frame is new in the bad stacks if they have this many times as much of it
 
 
@@ -49,6 +49,7 @@ class Place(NamedTuple):
     frames: list[Frame]  # outermost first
     stack: Stack  # a whole stack that begins with them
     first_new: int = 0  # the outermost of `frames` that good stacks lack, if any
+    is_new: bool = False  # good stacks have little or none of this line
 
     @classmethod
     def of(cls, stack: Stack) -> "Place":
@@ -125,12 +126,12 @@ def telling_line(
     if (most := max((node.excess for node in nodes.values()), default=0)) <= 0:
         return None
     # The error of a sampled time grows with its root, so this picks the surest of the large ones.
-    large = (node for node in nodes.values() if node.excess >= _MOST * most)
+    large = (node for node in nodes.values() if node.excess >= _MIN_CALLEE_SHARE * most)
     node = surest = max(large, key=lambda each: each.excess / math.sqrt(each.bad + each.good))
     while node.children:
         child = max(node.children.values(), key=lambda each: each.excess)
         is_its_line = child.depth == node.depth
-        if child.bad and (is_its_line or child.excess >= _MOST * surest.excess):
+        if child.bad and (is_its_line or child.excess >= _MIN_CALLEE_SHARE * surest.excess):
             node = child
         else:
             break
@@ -142,9 +143,10 @@ def telling_line(
 def _place_of(node: _Node, is_compared: bool) -> Place:
     stack, first_new = node.heaviest[1], 0
     assert stack
+    is_new = is_compared and node.bad > _NEW_FACTOR * node.good
     caller: _Node | None = node
     while is_compared and caller and caller.bad > _NEW_FACTOR * caller.good:
         if caller.parent and caller.parent.depth < caller.depth:  # it is a function's node
             first_new = caller.depth
         caller = caller.parent
-    return Place(lines_of(stack)[: node.depth + 1], stack, first_new)
+    return Place(lines_of(stack)[: node.depth + 1], stack, first_new, is_new)

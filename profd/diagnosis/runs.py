@@ -4,18 +4,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from profd.diagnosis.compare import Comparison, Kind
+from profd.diagnosis.compare import MIN_SHARE, Comparison, Kind
 from profd.diagnosis.follow import cause_of
 from profd.diagnosis.job import Job, jobs_in
 from profd.diagnosis.period import Period
 from profd.diagnosis.wording import took
 from profd.summaries.engine import QueryEngine
 from profd.summaries.reading.summary import Summary
-from profd.summaries.tables import length
+from profd.summaries.tables import NOT_TRAINING, length
 from profd.summaries.timing import Timing
 
 _MAX_REASONS = 6
-_MIN_COMPILE_SHARE = 0.3  # of the change, to be listed
 
 
 class Run(NamedTuple):
@@ -66,12 +65,15 @@ def changed_versions(a: Run, b: Run) -> list[str]:
 def reasons(slower: Run, faster: Run) -> list[str]:
     """Returns sentences about a step of the slower run. The cause comes first, with its line."""
     bad, good = slower.period(), faster.period()
-    compiling = bad.figures["compile"], good.figures["compile"]
+    gains = {phase: bad.figures[phase] - good.figures[phase] for phase in NOT_TRAINING}
     excess = bad.time - good.time
-    found = []
-    if compiling[0] - compiling[1] > _MIN_COMPILE_SHARE * max(excess, 0.1 * good.time):
-        found.append(f"It spent {took(compiling[0])} compiling, against {took(compiling[1])}.")
-    if excess <= 0 or (found and excess < compiling[0]):
+    least = max(MIN_SHARE * (excess + sum(gains.values())), 1)
+    found = [
+        f"Its phase `{phase}` took {took(bad.figures[phase])}, against {took(good.figures[phase])}."
+        for phase, gain in gains.items()
+        if gain >= least
+    ]
+    if excess < least:
         return found
     comparison = Comparison(bad, good, excess)
     cause = cause_of(comparison)

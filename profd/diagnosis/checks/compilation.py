@@ -91,6 +91,7 @@ def recompilation(job: Job) -> Iterator[Finding]:
         function=function,
         count=mark.times,
         reason=reason or None,
+        time=seconds((limit or mark).at),
         hit_limit=bool(limit),
         cost_s=seconds(time),
     )

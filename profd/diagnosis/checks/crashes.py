@@ -27,10 +27,13 @@ _LAUNCHERS_ERRORS = (
 )
 # What a process says when another has gone, or never came.
 _OF_ANOTHER = re.compile(
-    r"connection ?(closed|reset|refused)|broken ?pipe|EOFError|DataLoader worker \(pid|/gloo/|"
-    r"remote process exited|collective operation timeout|pair closure|DistNetworkError",
+    r"DataLoader worker \(pid|/gloo/|connection closed by peer|pair closure|remote process exited|"
+    r"collective operation timeout|communicator was aborted|Dist(Network|Backend|Store)Error",
     re.I,
 )
+# These say so only in a library that connects a job's own processes.
+_OF_A_CONNECTION = re.compile(r"EOFError|ConnectionRe(set|fused)Error|BrokenPipeError")
+_CONNECTING_FILES = re.compile(r"/multiprocessing/|/torch/distributed/")
 
 
 @dataclass
@@ -56,6 +59,13 @@ def _is_launchers(death: Death) -> bool:
     return death.facts.get("error") in _LAUNCHERS_ERRORS
 
 
+def _is_about_another(death: Death) -> bool:
+    is_connecting = death.stack and _CONNECTING_FILES.search(lines_of(death.stack)[-1].file)
+    return bool(
+        _OF_ANOTHER.search(death.how) or (is_connecting and _OF_A_CONNECTION.search(death.how))
+    )
+
+
 def _launched(job: Job, pid: int, other: int) -> bool:
     """Older traces name no parents, but there too a launcher has no rank."""
     ranks = [job.catalog.processes[each].rank for each in (pid, other)]
@@ -64,7 +74,7 @@ def _launched(job: Job, pid: int, other: int) -> bool:
 
 def _may_follow(job: Job, death: Death, deaths: list[Death]) -> bool:
     """Whether it is how a process ends when another one has died."""
-    if _is_launchers(death) or death.how == BY_WATCHDOG or _OF_ANOTHER.search(death.how):
+    if _is_launchers(death) or death.how == BY_WATCHDOG or _is_about_another(death):
         return True
     if death.facts.get("code") and any(_launched(job, death.pid, each.pid) for each in deaths):
         return True
@@ -135,7 +145,7 @@ def _describe(job: Job, incident: _Incident, more: int) -> Finding:
     if memory and death.facts.get("signal") == signal.SIGKILL:
         message += f" It had {about_size(memory)} of memory."
     suggestion, victims = death.suggestion, [each.pid for each in incident.victims]
-    if _OF_ANOTHER.search(death.how):
+    if _is_about_another(death):
         suggestion = (
             "This error says only that another process went, or never came: look at that one."
         )

@@ -23,7 +23,7 @@ from profd.diagnosis.waits import (
 from profd.diagnosis.wording import SECOND, and_others, nested, seconds, took, when
 from profd.evidence import CHECKPOINT, COMPILE, EVALUATION
 from profd.gpu_names import LAUNCH, Work
-from profd.summaries.names import is_communication, is_idle, is_step_like, loop_name
+from profd.summaries.names import Role, is_communication, is_idle, is_step_like, loop_name, roles_of
 from profd.summaries.reading.processes import LastSample, Span
 from profd.summaries.reading.scopes import regroup
 
@@ -232,6 +232,15 @@ def _group_alike(stalls: list[Stall]) -> list[list[Stall]]:
     return list(alike.values())
 
 
+def _is_at_planned_work(job: Job, pid: int) -> bool:
+    """Whether it is busy evaluating, saving or compiling, which one rank may do alone."""
+    process, end = job.summary.processes[pid], job.lifetime(pid)[1]
+    seen = process.last_samples.get(job.main_tid(pid))
+    is_moving = process.last_range and process.last_range.stop > end - _MIN_SILENCE
+    is_busy = (is_moving or (seen and seen.is_running)) and not death_of(job, pid)
+    return bool(is_busy) and any(roles_of(s.path[-1]) & Role.NOT_TRAINING for s in process.unended)
+
+
 def _of_absent_ranks(job: Job, stalls: list[Stall]) -> tuple[list[Finding], set[int]]:
     """Also returns the processes whose stalls those findings explain."""
     in_collectives = {stall.span.pid for stall in stalls if is_communication(stall.span.path[-1])}
@@ -247,7 +256,7 @@ def _of_absent_ranks(job: Job, stalls: list[Stall]) -> tuple[list[Finding], set[
     ]
     findings: dict[int, Finding] = {}
     for waiting, absent in [each for each in causes if each[1]] or blocked[:1]:
-        if absent[0] not in findings:
+        if absent[0] not in findings and not _is_at_planned_work(job, absent[0]):
             findings[absent[0]] = blame_absent(job, [stall.span for stall in waiting], absent)
     return list(findings.values()), explained
 

@@ -20,7 +20,7 @@ _PARTS = 4  # of the time; its floor must rise from each to the next, and again 
 _MIN_TIME_WITH_STEPS = 4 * SECOND
 _MIN_TIME_WITHOUT = 60 * SECOND
 _MIN_READINGS = 6  # to tell in which phase it grows
-_MOST = 0.7  # of the growth, for one phase to be named
+_MIN_PHASE_SHARE = 0.7  # of the growth, for one phase to be named
 
 _REMEDIES = {
     "training": "Look for what each step keeps: a list of tensors, losses that still hold their "
@@ -136,7 +136,11 @@ def _phase_of(job: Job, growth: Growth) -> str | None:
     counts = [blocks["calls"] if each == "training" else blocks[each] > 0 for each in phases]
     done = np.column_stack([np.diff((each.cumsum() - each / 2)[rows]) for each in counts])
     parts = np.linalg.lstsq(done, np.diff(levels[rows]), rcond=None)[0] * done.sum(axis=0)
-    return phases[int(parts.argmax())] if parts.max() >= _MOST * np.abs(parts).sum() else None
+    return (
+        phases[int(parts.argmax())]
+        if parts.max() >= _MIN_PHASE_SHARE * np.abs(parts).sum()
+        else None
+    )
 
 
 def _room(job: Job, growth: Growth) -> tuple[float, float, str] | None:

@@ -15,6 +15,7 @@ from profd.text import count
 
 _MIN_START = 30 * SECOND
 _MIN_PLANNED = 2 * SECOND
+_MIN_TRAINING_SHARE = 0.01  # of the planned work's time
 _MIN_GC = SECOND
 _MIN_GC_SHARE = 0.1  # of the steps' time
 
@@ -36,8 +37,8 @@ _PLANNED = {
 
 def slow_start(job: Job) -> Iterator[Finding]:
     """What a first step takes beyond a usual one counts too, as when data is loaded lazily."""
-    loops = {pid: loop for pid, process in job.processes if (loop := process.steps)}
-    if not loops or (_is_cut(job) and min(loop.first.number for loop in loops.values()) > 1):
+    loops = {pid: loop for pid, each in job.processes if (loop := each.steps) and each.startup_end}
+    if not loops:
         return
     pid = max(loops, key=lambda each: loops[each].first.start)  # the others wait for the last
     first, (began, ended) = loops[pid].first, job.window
@@ -73,10 +74,6 @@ def slow_start(job: Job) -> Iterator[Finding]:
     )
 
 
-def _is_cut(job: Job) -> bool:
-    return job.window[0] > min(job.catalog.presence[pid].first for pid in job.pids)
-
-
 def _own_start(job: Job, pid: int, until: int) -> float:
     """Its time before `until`, without that in which it waited for a child or for other ranks."""
     stepping = [job.lifetime(each)[0] for each in job.descendants(pid) if each in job.loops]
@@ -97,6 +94,8 @@ def planned_work(job: Job) -> Iterator[Finding]:
             continue
         pid = max(times, key=times.__getitem__)
         loop, time = job.loops[pid], times[pid]
+        if loop.blocks["training"].sum() < _MIN_TRAINING_SHARE * time:  # then that is its purpose
+            continue
         timings = {name: each for name, each in job.names.items() if roles_of(name) & role}
         name = max(timings, key=lambda each: timings[each].total)
         longest = max([loop.last, *loop.slowest], key=lambda each: each.figures[phase])
@@ -118,7 +117,10 @@ def planned_work(job: Job) -> Iterator[Finding]:
 
 def garbage_collection(job: Job) -> Iterator[Finding]:
     """Ranks collect at different steps, and each time all the others wait."""
-    times = {pid: int(loop.blocks["gc"].sum()) for pid, loop in job.loops.items()}
+    times = {  # after the warm-up
+        pid: min(int(loop.blocks["gc"].sum()), job.summary.processes[pid].phases["gc"])
+        for pid, loop in job.loops.items()
+    }
     if not times:
         return
     pid = max(times, key=times.__getitem__)

@@ -17,7 +17,7 @@ _MIN_SHARE_FOR_THREADS = 0.5
 def _lost(job: Job, pid: int) -> tuple[float, Window]:
     """Its time without a core, and the window in which that was measured."""
     process, loop = job.summary.processes[pid], job.loops.get(pid)
-    if loop and loop.warm_from:
+    if loop and loop.warm_from and not loop.is_concurrent:
         wall, cpu, delay, dry = (
             float(loop.blocks[each].sum()) for each in ("duration", "cpu_time", "run_queue", "dry")
         )

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from profd.diagnosis import detect
-from profd.diagnosis.compare import Comparison, Kind
+from profd.diagnosis.compare import MAJOR_SHARE, Comparison, Kind
 from profd.diagnosis.follow import cause_of
 from profd.diagnosis.job import Finding, Job
 from profd.diagnosis.period import Period
 from profd.diagnosis.wording import SECOND, change, iterations, quoted, seconds, took, when
 from profd.events import TrackKind
+from profd.evidence import LOADER_START
 from profd.summaries.names import is_step_like
 from profd.summaries.reading.loops import Iteration, Loop
 from profd.summaries.tables import NOT_TRAINING
@@ -24,8 +25,6 @@ _ALWAYS_COSTLY = 30 * SECOND
 _MIN_PASSING_TIME = 5 * SECOND
 _MIN_PASSING_LOSS = 1 / 3  # of that time, so its steps took half as long again
 _MIN_PASSING_SHARE = 0.1  # of the loop's time, unless it cost _ALWAYS_COSTLY
-_MOST = 0.5
-_EPOCH_START = "start DataLoader"  # a range
 
 _FOR_A_SLOWDOWN = (
     "See what that line does now that it did not before, and do less of it, or less often."
@@ -99,7 +98,9 @@ def _describe_slowdown(
         message += f" That ended at {when(int(blocks['stop'][found.last]))}."
     message += f" It cost {took(found.cost)}. {cause.text}"
     check = cause.check or "slowdown"
-    waiting = [each for each in others if each.gain("communication") >= _MOST * comparison.excess]
+    waiting = [
+        each for each in others if each.gain("communication") >= MAJOR_SHARE * comparison.excess
+    ]
     if waiting and check != "communication":
         message += " The other ranks waited for it."
         check = "straggler" if check in ("slowdown", "input_bound") else check
@@ -132,22 +133,26 @@ def own_spikes(job: Job, pid: int) -> list[Iteration]:
     return [step for step in detect.spikes(loop) if not (is_over and step.start == loop.last.start)]
 
 
-def _is_a_wait_for_a_peer(job: Job, pid: int, step: Iteration) -> bool:
-    """Whether another rank's own work held it up. That is judged where it was done."""
-    waited = step.figures["communication"]
-    if waited < _MOST * detect.excess_of(step):
-        return False
-    for peer, loop in job.loops.items():
-        for other in loop.slowest if peer != pid else ():
-            is_then = abs(other.number - step.number) <= 1 or (
-                other.start < step.end and step.start < other.end
-            )
-            if (
-                is_then
-                and other.duration - other.figures["communication"] - other.usual >= _MOST * waited
-            ):
-                return True
-    return False
+class _PeersWork:
+    """The long steps in which a rank did work of its own, while the others may have waited."""
+
+    def __init__(self, job: Job) -> None:
+        rows = [
+            (pid, step.number, step.start, step.end, work)
+            for pid, loop in job.loops.items()
+            for step in loop.slowest
+            if (work := step.duration - step.figures["communication"] - step.usual) > step.usual / 2
+        ]
+        self._columns = np.array(rows, np.int64).reshape(-1, 5).T
+
+    def held_up(self, pid: int, step: Iteration) -> bool:
+        """If so, that work is judged where it was done."""
+        waited = step.figures["communication"]
+        if waited < MAJOR_SHARE * detect.excess_of(step):
+            return False
+        pids, numbers, starts, ends, work = self._columns
+        is_then = (abs(numbers - step.number) <= 1) | ((starts < step.end) & (step.start < ends))
+        return bool((is_then & (pids != pid) & (work >= MAJOR_SHARE * waited)).any())
 
 
 def _are_costly(loop: Loop, slow: list[Iteration]) -> bool:
@@ -160,9 +165,9 @@ def _are_costly(loop: Loop, slow: list[Iteration]) -> bool:
 
 
 def slow_step(job: Job) -> Iterator[Finding]:
-    found = []
+    found, peers = [], _PeersWork(job)
     for pid, loop in job.loops.items():
-        slow = [each for each in own_spikes(job, pid) if not _is_a_wait_for_a_peer(job, pid, each)]
+        slow = [each for each in own_spikes(job, pid) if not peers.held_up(pid, each)]
         if slow and _are_costly(loop, slow):
             found.append((pid, loop, slow))
     if not found:
@@ -171,14 +176,18 @@ def slow_step(job: Job) -> Iterator[Finding]:
         found,
         key=lambda each: sum(detect.excess_of(s) - s.figures["communication"] for s in each[2]),
     )
-    worst = max(slow, key=detect.excess_of)
-    bad, good = (Period.of_step(job, pid, each) for each in (worst, loop.typical or loop.last))
-    comparison = Comparison(bad, good, max(bad.time - good.time, detect.excess_of(worst)))
-    cost = sum(map(detect.excess_of, slow))
-    starts_an_epoch = any(name.name == _EPOCH_START for name in bad.ranges)
-    if starts_an_epoch and comparison.find(Kind.PHASE, "data") and cost < PLANNED_SHARE * loop.span:
-        return
-    yield _describe_spikes(job, loop, slow, worst, comparison)
+    while slow and _are_costly(loop, slow):
+        worst = max(slow, key=detect.excess_of)
+        bad, good = (Period.of_step(job, pid, each) for each in (worst, loop.typical or loop.last))
+        for_data = [s for s in slow if s.figures["data"] >= MAJOR_SHARE * detect.excess_of(s)]
+        starts_an_epoch = worst in for_data and any(
+            name.name == LOADER_START for name in bad.ranges
+        )
+        if not starts_an_epoch or sum(map(detect.excess_of, for_data)) >= PLANNED_SHARE * loop.span:
+            comparison = Comparison(bad, good, max(bad.time - good.time, detect.excess_of(worst)))
+            yield _describe_spikes(job, loop, slow, worst, comparison)
+            return
+        slow = [each for each in slow if each not in for_data]
 
 
 def _describe_spikes(
@@ -212,6 +221,6 @@ def _describe_spikes(
         "normal_s": seconds(worst.usual),
         "count": len(slow),
         "cost_s": seconds(cost),
-        "phase": phase.name if (phase := comparison.find(Kind.PHASE, share=_MOST)) else None,
+        "phase": phase.name if (phase := comparison.find(Kind.PHASE, share=MAJOR_SHARE)) else None,
     }
     return job.finding("slow_step", pid, message, cause.where, remedy, **figures | cause.evidence)

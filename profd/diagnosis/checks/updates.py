@@ -10,7 +10,8 @@ from profd.diagnosis.wording import and_others, seconds, took, when
 from profd.summaries.names import STEPS
 
 _MIN_SKIPPED = 10
-_MIN_SHARE = 0.1  # of the steps in some stretch; a healthy scaler skips about one in 2,000
+_MIN_SHARE = 0.1  # of the steps in some stretch
+_USUAL_SHARE = 0.005  # at most; a healthy scaler skips about one in 2,000
 _MAX_AT_START = 20  # a new scaler halves its scale at each skip, until that fits
 
 
@@ -20,7 +21,9 @@ def skipped_updates(job: Job) -> Iterator[Finding]:
         if loop := process.loops.get(STEPS):
             calls = loop.blocks["calls"]
             skipped = np.minimum(loop.blocks["skipped"], calls)  # a step may have two optimizers
-            rows = best_stretch(skipped - _MIN_SHARE * calls)
+            # In a long job a block has many steps, of which a burst may be a small part.
+            allowed = np.minimum(_MIN_SHARE * calls, np.maximum(_USUAL_SHARE * calls, 1))
+            rows = best_stretch(skipped - allowed)
             if (count := int(skipped[rows].sum())) >= (
                 _MIN_SKIPPED if rows.start else _MAX_AT_START
             ):

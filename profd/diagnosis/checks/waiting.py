@@ -6,6 +6,7 @@ from profd.diagnosis.follow import FOR_COMMUNICATION
 from profd.diagnosis.job import Finding, Job, weights_of
 from profd.diagnosis.waits import follow_data
 from profd.diagnosis.wording import SECOND, and_others, iterations, quoted, seconds, took
+from profd.evidence import LOADER_START
 from profd.summaries.names import is_communication, is_data
 from profd.summaries.reading.processes import Wait
 from profd.summaries.reading.summary import Sampled
@@ -15,7 +16,6 @@ _MIN_SHARE = 0.2  # of the training time
 _MIN_TIME = SECOND // 2
 _MIN_SAMPLED_TIME = 2 * SECOND
 _MIN_WAITS = 5
-_WORKERS_START = "start DataLoader"  # a range
 _KEEP_WORKERS = "Its workers start anew for each epoch: set persistent_workers=True. "
 
 
@@ -53,7 +53,7 @@ def input_bound(job: Job) -> Iterator[Finding]:
     (time, share), loop, waits = costs[pid], job.loops[pid], _data_waits(job, pid)
     name = max(waits, key=lambda each: waits[each].total)
     cause = follow_data(job, pid, (loop.warm_from or loop.first.start, loop.end), name)
-    starts = waits.get(_WORKERS_START, Wait())
+    starts = waits.get(LOADER_START, Wait())
     restarts_matter = starts.count > 1 and starts.steady >= _MIN_SHARE * time
     yield job.finding(
         cause.check or "input_bound",

@@ -5,12 +5,13 @@ from typing import Any
 from torch.utils import data
 
 from profd.client import _native
+from profd.evidence import LOADER_START
 from profd.integrations.patching import API, Context, Feature, declare_fact, is_on
 from profd.integrations.torch import evaluation, gpu_time, rank, steps
 
 _IS_PROFD_WRAPPER = True  # stacks and call sites skip this file's frames
 
-_START = _native.range("start DataLoader", category="data")
+_START = _native.range(LOADER_START, category="data")
 # These two surround a next(), so StopIteration is not a failure in them.
 _WAIT = _native.range("wait for data", category="data")._around_next()
 _LOAD = _native.range("load batch", category="data")._around_next()

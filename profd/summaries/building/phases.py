@@ -78,6 +78,7 @@ def times_on_gpu(ranges: Ranges, on_cpu: dict[str, Intervals]) -> dict[str, Inte
     dry = ranges.time_of(ranges.having(Role.GPU_DRY))
     backward = ranges.time_of(ranges.having(Role.GPU_BACKWARD))
     return on_cpu | {
+        **{phase: _after_backlog(ranges, on_cpu[phase]) for phase in NOT_TRAINING},
         "gc": intersection(union(*on_cpu["gc"]), dry),
         "data": intersection(union(*on_cpu["data"]), dry),
         "optimizer": _after_backward(ranges, backward)
@@ -86,6 +87,20 @@ def times_on_gpu(ranges: Ranges, on_cpu: dict[str, Intervals]) -> dict[str, Inte
         "backward": backward,
         "forward": ranges.time_of(_models_on_gpu(ranges)),
     }
+
+
+def _after_backlog(ranges: Ranges, times: Intervals) -> Intervals:
+    """Leaves out the time in which the GPU still ran the steps before the one that each lies in."""
+    starts, stops = times
+    steps, on_gpu = ranges.having(Role.STEP), ranges.having(Role.GPU_STEP)
+    if not len(starts) or not len(steps):
+        return times
+    numbers = ranges.rows["number"]
+    steps = steps[np.argsort(ranges.start[steps])]
+    own_steps = steps[(ranges.start[steps].searchsorted(starts, "right") - 1).clip(0)]
+    ends = dict(zip(numbers[on_gpu].tolist(), ranges.stop[on_gpu].tolist(), strict=True))
+    drained = [ends.get(number - 1, 0) for number in numbers[own_steps].tolist()]
+    return np.minimum(np.maximum(starts, drained), stops), stops
 
 
 def _after_backward(ranges: Ranges, backward: Intervals) -> Intervals:

@@ -30,7 +30,7 @@ from profd.summaries.tables import (
 from profd.summaries.timing import buckets_of
 
 WARM_UP = 3  # iterations at the start, which are kept apart and count for no usual time
-SLOWEST_KEPT = 8
+_SLOWEST_KEPT = 8
 _MAX_ROWS = 2000  # of one loop in a trace's summary; past that, iterations are grouped
 _MAX_REPEATED = 3  # ranges that are taken for loops, in a process with no steps
 _MIN_REPEATED_NS = 10**6  # the mean duration of such a range
@@ -172,7 +172,7 @@ def write_grouped(tables: TableSet, key: dict[str, Any], table: Table, max_rows:
     slowest = np.flatnonzero(durations == longest)
     is_kept = table["is_piece"].copy()
     is_kept[slowest[run_starts(bins[slowest])]] = True
-    is_kept[np.argsort(durations, kind="stable")[-SLOWEST_KEPT - WARM_UP :]] = True
+    is_kept[np.argsort(durations, kind="stable")[-_SLOWEST_KEPT - WARM_UP :]] = True
     is_kept[:WARM_UP] = is_kept[-1] = True
     # A group of one would count both by its row and in the histogram.
     rest = np.flatnonzero(~is_kept)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from profd.summaries.building.steps import SLOWEST_KEPT, WARM_UP
+from profd.summaries.building.steps import WARM_UP
 from profd.summaries.merge import Merge
 from profd.summaries.names import STEPS
 from profd.summaries.tables import (
@@ -28,8 +28,12 @@ from profd.summaries.timing import Timing
 GPU_STEPS = "step (on the GPU)"  # the key of the same steps, for as long as they lasted there
 _MAX_LOOPS = 8  # of one process; those with the most time are kept
 _ROWS_AT_ONCE = 250_000  # but a loop is always read whole
+_MAX_POINTS = 400  # the blocks of one loop, and the bins of its plot
+_MIN_POINTS = 64
+_MAX_TOTAL_POINTS = 200_000  # shared among the loops, to bound memory
 _NEIGHBOURS = 32  # iterations, whose median is what is usual at that time
 _OUTLIER_FACTOR = 1.5  # times that median, for an iteration to be kept among the slowest
+_MAX_OVERLAP = 1.05  # the time of consecutive iterations, as a share of their span
 _SUMS = ("calls", "duration", "training", *STEP_FIGURES)
 
 # Steps make one loop, whatever their names.
@@ -86,6 +90,11 @@ class Loop:
     def span(self) -> int:
         return self.end - self.first.start
 
+    @property
+    def is_concurrent(self) -> bool:
+        """Whether its iterations overlap, as requests do. Their figures then count a time often."""
+        return bool(self.blocks["duration"].sum() > _MAX_OVERLAP * self.span)
+
     def widen(self, bits: int) -> None:
         self.shift += bits
         self.keys, bins = np.unique(self.keys >> bits, return_inverse=True)
@@ -139,7 +148,7 @@ def _loop_of(
         choices = with_detail if len(with_detail) else warm
         typical = iteration(choices[np.abs(durations[choices] - timing.quantile(0.5)).argmin()])
     slow = warm[durations[warm] > _OUTLIER_FACTOR * usual[warm]]
-    slowest = slow[np.argsort(usual[slow] - durations[slow])[: max(points, SLOWEST_KEPT)]]
+    slowest = slow[np.argsort(usual[slow] - durations[slow])[:points]]
 
     loop = Loop(
         STEPS if name == GPU_STEPS else name,
@@ -163,9 +172,7 @@ def _loop_of(
     return loop
 
 
-def read_loops(
-    merge: Merge, detail_from: dict[int, int], points: int
-) -> Iterator[tuple[int, str, Loop]]:
+def read_loops(merge: Merge, detail_from: dict[int, int]) -> Iterator[tuple[int, str, Loop]]:
     """Yields each process, with each of its loops and their keys.
 
     A typical iteration is one from `detail_from` on if possible, since its trace is still there.
@@ -181,6 +188,7 @@ def read_loops(
                 <= {_MAX_LOOPS})""",
     )
     loops = merge.rows(f"SELECT process, loop, row_count {numbered} ORDER BY loop_number")
+    points = min(max(_MAX_TOTAL_POINTS // max(len(loops), 1), _MIN_POINTS), _MAX_POINTS)
     grouped: defaultdict[tuple[int, str], dict[int, int]] = defaultdict(dict)
     histograms = (
         f"SELECT process, {_LOOP}, bucket, sum(calls) FROM ({merge.step_histograms}) GROUP BY ALL"

@@ -105,9 +105,8 @@ class Span:
 class ProcessSummary:
     gpus: set[int] = field(default_factory=set)  # their pids on the joined timeline
     loops: dict[str, Loop] = field(default_factory=dict)
-    phases: Counter[str] = field(
-        default_factory=Counter
-    )  # ns, from its first step on if it has one
+    phases: Counter[str] = field(default_factory=Counter)  # ns, from `startup_end` on
+    startup_end: int | None = None  # None if it took no step, or the window began after its first
     for_data: dict[tuple[int, str], Wait] = field(default_factory=dict)  # by thread and name
     for_others: Wait = field(default_factory=Wait)
     gpu: GpuTimes = field(default_factory=GpuTimes)
@@ -186,9 +185,14 @@ def add_work(merge: Merge, catalog: Catalog, processes: Processes) -> None:
         processes[pid].collectives = calls
 
 
-def add_phases(merge: Merge, processes: Processes) -> None:
+def add_phases(merge: Merge, catalog: Catalog, processes: Processes) -> None:
     """Call it when their loops and spans are known."""
-    firsts = [(pid, at) for pid, each in processes.items() if (at := each.first_step_at)]
+    for pid, process in processes.items():
+        first = process.steps and process.steps.first
+        is_first_of_all = first and first.track_kind == TrackKind.OWN and first.number <= 1
+        if is_first_of_all or merge.windows.events[pid][0] <= catalog.presence[pid].first:
+            process.startup_end = process.first_step_at
+    firsts = [(pid, each.startup_end) for pid, each in processes.items() if each.startup_end]
     merge.register("first_steps", "process first_step", firsts)
     for pid, phase, total in merge.rows(f"""
         SELECT process, name, sum(total) FROM ({merge.phases}) LEFT JOIN first_steps USING (process)

@@ -25,7 +25,7 @@ from profd.summaries.reading.scopes import Scopes, ScopeTree, read_scopes, regro
 from profd.summaries.reading.threads import register_leading_threads
 from profd.trace.catalog import Catalog
 
-_MAX_POINTS = 400  # in a plot of one process
+_MAX_POINTS = 400  # in a counter's trend
 _MIN_POINTS = 16
 _MAX_TOTAL_POINTS = 40_000  # shared among the processes, to bound memory
 
@@ -99,9 +99,9 @@ def _add_processes(summary: Summary, merge: Merge, catalog: Catalog, query: Quer
     counters.add_trends(merge, summary.levels, lifetimes, points)
     deleted = (file for file in catalog.files if not file.has_detail)
     detail_from = {pid: file.span()[1] for file in deleted for pid in file.pids.values()}
-    for pid, key, loop in read_loops(merge, detail_from, points):
+    for pid, key, loop in read_loops(merge, detail_from):
         summary.processes[pid].loops[key] = loop
-    add_phases(merge, summary.processes)
+    add_phases(merge, catalog, summary.processes)
     add_work(merge, catalog, summary.processes)
 
     # A job that is restarted numbers its collectives anew.

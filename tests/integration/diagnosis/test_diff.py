@@ -34,3 +34,15 @@ def test_it_lists_no_layer_that_only_shared_in_a_general_slowdown(host, tmp_path
         call_profctl(host, "diff", *runs, "--format=json", "--fail-above=5%", code=1).stdout
     )
     assert {row["name"]: row["verdict"] for row in rows}["Net.0"] == "general"
+
+
+def test_a_checkpoint_in_each_step_is_the_reason_and_no_layer_is(host, tmp_path):
+    job = BuiltJob(tmp_path / "b")
+    trainer = job.start()
+    trainer.run(150, lambda _: trainer.work("torch.save", "checkpoint", 30))
+    job.load()
+    opening = call_profctl(host, "diff", record(tmp_path / "a"), tmp_path / "b").stdout.partition(
+        "CHANGE"
+    )[0]
+    assert "Its phase `checkpoint` took" in opening
+    assert "Net" not in opening

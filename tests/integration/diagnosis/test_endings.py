@@ -152,3 +152,29 @@ def test_a_workers_exception_is_placed_by_its_own_traceback(job):
     )
     trainer.raise_("KeyError", message, stack(line=2))
     assert only_finding(job.advise(), "crash")["where"] == "parse (/job/data.py:12)"
+
+
+def test_a_lost_connection_to_a_server_is_a_cause_and_no_victim(job):
+    ranks = job.start(rank=0), job.start(rank=1)
+    ranks[0].spend(1000)
+    ranks[0].raise_(
+        "ConnectionResetError", "by peer", stack(library("read", "urllib3/response.py"))
+    )
+    ranks[1].spend(4000)
+    ranks[1].raise_("DistBackendError", "NCCL communicator was aborted", stack("sync"))
+    evidence = only_finding(job.advise(), "crash")["evidence"]
+    assert (evidence["rank"], evidence["victims"]) == (0, [101])
+
+
+def test_a_rank_that_evaluates_alone_has_not_hung(job):
+    ranks = job.start(rank=0), job.start(rank=1)
+    for trainer in ranks:
+        for sequence in range(10):
+            with trainer.range("all_reduce", "communication", TrackKind.OWN, sequence=sequence):
+                trainer.spend(10)
+    with ranks[0].range("evaluation", "evaluation", TrackKind.OWN, OPEN):
+        for _ in range(20):
+            ranks[0].work("Net", "operator", 1000)
+    with ranks[1].range("all_reduce", "communication", TrackKind.OWN, OPEN, sequence=10):
+        ranks[1].wait(20, stack("sync"))
+    assert job.advise() == []

@@ -5,8 +5,9 @@ import re
 import pytest
 
 from profd.events import TrackKind
-from tests.support.analysis import by_name, call_profctl, only_finding
+from tests.support.analysis import by_name, call_profctl, checks, only_finding
 from tests.support.built_job import FETCH, IN_A_QUEUE, IN_A_WORKER, RUNNABLE, WAITING, stack
+from tests.support.recording import MS, SECOND, Range, step
 
 
 def every(period, work):
@@ -253,3 +254,46 @@ def test_idle_helpers_come_last_in_the_view_by_code(job):
     assert traces.stats("code")[0]["name"].endswith("autograd/__init__.py")
     assert traces.stats("code")[0]["runnable_ms"] > 0
     assert traces.stats("code", sort="self")[0]["name"].endswith("connection.py")
+
+
+def test_a_window_that_cuts_a_job_has_no_start_up(job):
+    trainer = job.start()
+    for number in range(100):
+        if number == 50:
+            trainer.work("evaluate", "range", 50_000)
+        trainer.work("step", "range", 100)
+    job.load()
+    traces = job.recording.load(since=10 * SECOND)
+    rows = by_name(traces.stats("phase"))
+    assert rows["startup"]["total_ms"] == 0
+    assert rows["evaluation"]["total_ms"] == pytest.approx(45_000, rel=0.05)
+    assert "slow_start" not in checks(traces.advise())
+
+
+def test_concurrent_requests_do_not_multiply_a_servers_small_delays(job):
+    server = job.start()
+    server.set("cpu", 50)
+    server.set("run_queue_delay", 2)
+    for number in range(1000):
+        start = 2 * MS + number * 20 * MS
+        request = Range(
+            server.process, "request", start, start + SECOND, track=TrackKind.TASK, task=number + 1
+        )
+        job.recording.ranges.append(request)
+    server.wait(22, stack(IN_A_QUEUE))
+    assert job.advise() == []
+
+
+def test_a_checkpoint_on_a_gpu_is_not_charged_with_the_steps_that_were_queued(job):
+    """The CPU is 2 s ahead when it begins to save, and the writing takes 1 s."""
+    process = job.start().process
+    job.recording.ranges += (
+        step(process, 0, MS, SECOND),
+        step(process, 1, SECOND + 1, 5 * SECOND),
+        Range(process, "torch.save", SECOND + 2, 4 * SECOND, "checkpoint"),
+        Range(
+            process, "step", 2 * MS, 3 * SECOND, "gpu_time", tid=9, args={"step": 0, "dry_ms": 0}
+        ),
+    )
+    rows = by_name(job.recording.write([6 * SECOND]).load().stats("phase"))
+    assert rows["checkpoint"]["total_ms"] == 1000

@@ -121,3 +121,33 @@ def test_steps_that_get_faster_are_no_finding(job):
     trainer.run(100, log_metrics(trainer, 20))
     trainer.run(200)
     assert job.advise() == []
+
+
+def test_a_new_line_on_the_cpu_is_found_in_steps_with_no_ranges(job):
+    trainer = job.start()
+    for number in range(120):
+        with trainer.step():
+            trainer.spend(100)
+            trainer.spend(40 * (number >= 60), stack("checksum"))
+    assert only_finding(job.advise(), "slowdown")["where"].startswith("checksum")
+
+
+def test_a_few_stalls_at_uneven_gaps_are_not_planned_work(job):
+    trainer = job.start()
+    trainer.run(
+        500, lambda n: trainer.spend(1000 * (n in (100, 251, 480)), stack("renew"), WAITING)
+    )
+    assert only_finding(job.advise(), "slow_step")["evidence"]["count"] == 3
+
+
+def test_the_start_of_an_epoch_is_no_finding_and_hides_none(job):
+    trainer = job.start()
+
+    def pause(number):
+        if number == 100:
+            trainer.work("start DataLoader", "data", 1500, state=WAITING)
+        trainer.spend(1000 * (number == 200), stack("renew"), WAITING)
+
+    trainer.run(300, pause)
+    evidence = only_finding(job.advise(), "slow_step")["evidence"]
+    assert (evidence["step"], evidence["count"]) == (200, 1)
