@@ -1,5 +1,6 @@
 """Processes that died: each first cause, with the deaths and waits that followed from it."""
 
+import math
 import re
 import signal
 from collections.abc import Iterator
@@ -74,8 +75,10 @@ def _launched(job: Job, pid: int, other: int) -> bool:
 
 def _may_follow(job: Job, death: Death, deaths: list[Death]) -> bool:
     """Whether it is how a process ends when another one has died."""
-    if _is_launchers(death) or death.how == BY_WATCHDOG or _is_about_another(death):
+    if _is_launchers(death) or _is_about_another(death):
         return True
+    if death.how == BY_WATCHDOG:
+        return any(each.at < death.at - LATELY for each in deaths)
     if death.facts.get("code") and any(_launched(job, death.pid, each.pid) for each in deaths):
         return True
     return (
@@ -101,11 +104,12 @@ def _likeness(death: Death) -> tuple[object, ...]:
 
 def _incidents(job: Job, deaths: list[Death]) -> list[_Incident]:
     first_at = min(map(_noticed_at, deaths))
+    aborted_at = min((each.at for each in deaths if each.how == BY_WATCHDOG), default=math.inf)
 
     def follows(death: Death) -> bool:
         """A launcher kills those that do not end when it asks."""
-        is_late_kill = _is_plain_kill(death) and _noticed_at(death) > first_at + SECOND
-        return is_late_kill or _may_follow(job, death, deaths)
+        is_late = _noticed_at(death) > first_at + SECOND or death.at >= aborted_at
+        return (is_late and _is_plain_kill(death)) or _may_follow(job, death, deaths)
 
     incidents: list[_Incident] = []
     for death in sorted(

@@ -36,7 +36,7 @@ class TestLastingFaults:
         evidence = finding["evidence"]
         assert evidence["range"] == "load batch"
         assert evidence["share"] == self.about_the_share_of(traces["SlowLoader"], "load batch")
-        assert 'with profd.range("load batch"):' in finding["where"]
+        assert finding["where"].startswith("SlowLoader.load")
 
     def test_a_slow_allreduce_is_communication(self, traces):
         evidence = only_finding(traces["SlowSync"].advise(), "communication")["evidence"]

@@ -29,7 +29,7 @@ def test_it_opens_with_the_step_time_and_then_gives_the_line_and_the_versions(ho
 def test_it_lists_no_layer_that_only_shared_in_a_general_slowdown(host, tmp_path):
     runs = record(tmp_path / "a"), record(tmp_path / "b", slower=1.4, layer_ms=8)
     table = call_profctl(host, "diff", *runs).stdout.partition("CHANGE")[2]
-    assert [line.split()[-1] for line in table.splitlines()[1:]] == ["step", "Net.1"]
+    assert [line.split()[-1] for line in table.splitlines()[1:]] == ["step", "Net", "Net.1"]
     rows = json.loads(
         call_profctl(host, "diff", *runs, "--format=json", "--fail-above=5%", code=1).stdout
     )

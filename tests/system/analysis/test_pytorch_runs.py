@@ -47,11 +47,11 @@ class TestDataLoader:
     def test_a_slow_loader_is_found_from_its_range(self, traces):
         finding = only_finding(traces["starved"].advise(), "input_bound")
         assert finding["evidence"]["range"] == "wait for data"
-        assert "for batch in torch.utils" in finding["where"]
+        assert "time.sleep(load_seconds)" in finding["where"]
 
     def test_a_slow_loader_is_found_from_samples_alone(self, traces):
         finding = only_finding(traces["uninstrumented"].advise(), "input_bound")
-        assert "for batch in torch.utils" in finding["where"]
+        assert "time.sleep(load_seconds)" in finding["where"]
 
     def test_a_layer_has_its_scope_parameters_and_count(self, traces):
         rows = traces["healthy"].stats("scope", name="Net.layers.0.fc1")
