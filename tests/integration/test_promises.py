@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import tempfile
 import typing
+from collections import Counter
 from importlib.metadata import files
 from pathlib import Path
 
@@ -99,10 +100,11 @@ def test_traces_of_format_1_open_whole(host):
     assert [each["check"] for each in traces.advise()][:1] == ["crash"]
 
 
-def test_summaries_of_format_1_open_whole():
-    """One is of a job on the simulated GPU, and one is compacted from the traces of format 1."""
-    traces = profd.load(RELEASED / "summaries-1")
-    then = json.loads((RELEASED / "summaries-1.json").read_text())
+@pytest.mark.parametrize("format", [1, 2])
+def test_summaries_of_each_format_open_whole(format):
+    """Of format 1, one is of the simulated GPU and one is compacted. Of 2, both are real jobs'."""
+    traces = profd.load(RELEASED / f"summaries-{format}")
+    then = json.loads((RELEASED / f"summaries-{format}.json").read_text())
     sorts = {"code": "self"}  # the default order now leaves out idle helpers' time
     answers = {view: traces.stats(view, sort=sorts.get(view), limit=6) for view in then["stats"]}
     answers["steps"] = traces.sql("FROM steps ORDER BY time_ns DESC, process LIMIT 4")
@@ -111,6 +113,16 @@ def test_summaries_of_format_1_open_whole():
             for key, value in old.items():
                 assert row[key] == (pytest.approx(value) if type(value) is float else value)
     assert {each["check"] for each in traces.advise()} >= set(then["checks"])
+
+
+def test_summaries_of_both_formats_are_read_together():
+    def phases(*formats):
+        traces = profd.load([RELEASED / f"summaries-{each}" for each in formats])
+        return Counter({row["name"]: row["total_ms"] for row in traces.stats("phase")})
+
+    old, new = phases(1), phases(2)
+    assert old["backward"] > 0
+    assert +phases(1, 2) == pytest.approx(old + new)
 
 
 def test_a_new_summary_adds_up_with_those_of_format_1():

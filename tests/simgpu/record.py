@@ -5,7 +5,6 @@
 
 import gzip
 import json
-import socket
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -14,8 +13,9 @@ from tests.simgpu.build import build
 from tests.simgpu.machine import Machine, Truth
 from tests.simgpu.plans import PLANS
 from tests.support.host import Host
+from tests.support.neutral import without_this_machine
+from tests.support.paths import CHECKOUT
 
-CHECKOUT = Path(__file__).parent.parent.parent
 STORED = CHECKOUT / "tests/data/simgpu"
 WITHOUT_TORCH = "absent_rank_without_torch"  # that plan, recorded with no --torch
 NAMES = [*PLANS, WITHOUT_TORCH]
@@ -49,16 +49,7 @@ def _store(host, built, name):
     trace, truths = record(host, built, name, "sample_rate=3")
     lines = gzip.decompress(trace.read_bytes()).decode().splitlines(keepends=True)
     text = "".join(line for line in lines if '"cat":"operator"' not in line)
-    replacements = {
-        sys.prefix: "/venv",
-        sys.base_prefix: "/usr",
-        str(CHECKOUT.resolve()): "/src",
-        str(host.root): "/run",
-        f'"{socket.gethostname()}"': '"node"',
-        f'Host {socket.gethostname()}"': 'Host node"',
-    }
-    for own, neutral in replacements.items():
-        text = text.replace(own, neutral)
+    text = without_this_machine(text, host.root)
     (STORED / trace.name).write_bytes(gzip.compress(text.encode(), mtime=0))
     rows = ",\n".join(json.dumps(each._asdict()) for each in truths)
     (STORED / f"{name}.truth.json").write_text(f"[{rows}]\n")
