@@ -14,6 +14,7 @@ LOADER_START = "start DataLoader"  # the name of a range, which begins an epoch
 # The name and category of marks.
 RECOMPILE_LIMIT = "recompile limit", COMPILE
 SKIPPED_UPDATE = "skipped update", "optimizer"
+THREAD_EXCEPTION = "thread exception", "exception"
 INPUT_SHAPES = "input shapes", "inputs"
 
 # The args of a step that say how much work it does.

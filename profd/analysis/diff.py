@@ -112,6 +112,11 @@ def _describe_steps(a: Run, b: Run) -> list[str]:
         return [f"A step takes {times}, {why}.", *versions]
     slower, faster, side = (b, a, "B") if change > 0 else (a, b, "A")
     lines = [f"A step takes {times}, by the {basis}: {abs(change):.0f}% {verdict}."]
+    if slower.timing.mean < faster.timing.mean:
+        lines.append(
+            f"But the means are {took(a.timing.mean)} and {took(b.timing.mean)}: see `profctl "
+            "advise`."
+        )
     if found := reasons(slower, faster):
         lines += f"For each step of {side}, beside the other run:", *(f"  {text}" for text in found)
     return lines + versions

@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> None:
         summary = engine.summarize(QUERY)
         findings, limits = advise(engine, summary), describe_limits(engine, summary)
         programs = [pid for pid, each in engine.catalog.processes.items() if each.is_program]
-        ranges = sum(engine.catalog.presence[pid].ranges for pid in programs)
+    ranges = sum(timing.count for scopes in summary.scopes.values() for timing in scopes.values())
     if arguments.format != "table":
         output.print_rows(arguments.format, [finding.as_row() for finding in findings])
     elif findings:
@@ -82,6 +82,6 @@ def run(arguments: argparse.Namespace) -> None:
         seen = f"{count(ranges, 'range')} of {count(len(programs), 'process', 'processes')}"
         note(f"nothing looks wrong in {seen}")
         note(limits)
-    if failed := [each.check for each in findings if each.check in arguments.fail_on]:
+    if failed := [each.check for each in findings if each.checks & set(arguments.fail_on)]:
         sys.stdout.flush()
         raise Error(f"found {', '.join(dict.fromkeys(failed))}")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from profd import control, protocol
+from profd import config, control, protocol
 from profd.analysis import inputs, stats
 from profd.analysis.jobs import jobs_in
 from profd.cli import advise as advise_command
@@ -88,7 +88,7 @@ def _phase_lines(jobs: list[Job], width: int | None) -> list[str]:
     ]
 
 
-def _print_stats_and_findings(catalog: SummaryCatalog, job: str) -> None:
+def _print_stats_and_findings(catalog: SummaryCatalog, selector: str) -> None:
     width = width_of(sys.stderr)
     with open_engine(_last_files(catalog)) as engine:
         summary = engine.summarize(QUERY)
@@ -104,7 +104,16 @@ def _print_stats_and_findings(catalog: SummaryCatalog, job: str) -> None:
     with suppress(OSError):
         print(*lines, "", sep="\n", end="\n" * bool(lines), file=sys.stderr)
     found = count(len(findings), "finding") if findings else "no findings"
-    note(f"{found}; for more: profctl report job:{shlex.quote(job)} -o report.html")
+    note(f"{found}; for more: profctl report {selector} -o report.html")
+
+
+def _selector(catalog: Catalog, job: str, is_private: bool) -> str:
+    """The words that choose this job in a later command, which looks only in the usual folder."""
+    folder = Path(catalog.files[-1].source.name).parent
+    usual = config.Sources(system=False).load().output_dir
+    if is_private and not folder.is_relative_to(usual):
+        return shlex.join([str(folder), "--job", job])
+    return shlex.quote(f"job:{job}")
 
 
 def report(
@@ -126,13 +135,14 @@ def report(
         if not catalog.files:
             raise Error("nothing was recorded")
         _say_what_was_recorded(catalog, daemon.ask(protocol.Status()))
+        selector = _selector(catalog, job, is_private)
         if output:
             export.write(catalog, output)
             note(f"exported to {output}; open it at https://ui.perfetto.dev")
         elif catalog.selection.programs:
-            note(f"to get one file of your own: profctl export job:{job} -o trace.json.gz")
+            note(f"to get one file of your own: profctl export {selector} -o trace.json.gz")
         if catalog.selection.programs:
             try:
-                _print_stats_and_findings(catalog, job)
+                _print_stats_and_findings(catalog, selector)
             except (Exception, KeyboardInterrupt) as error:  # this must not change the exit code
                 note(f"no summary: {str(error) or 'interrupted'}")

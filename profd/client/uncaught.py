@@ -17,14 +17,14 @@ def record(hook: object, kind: type, error: BaseException, traceback: object) ->
     if sys.flags.inspect or hasattr(sys, "ps1"):  # an interactive session goes on
         return
     stack = 0
-    for function, file, line in _frames(error)[-_MAX_FRAMES:]:
+    for function, file, line in frames_of(error)[-_MAX_FRAMES:]:
         if not (stack := _hooks.frame(stack, _utf8(function), _utf8(file), line)):
             break
-    args = {"error": kind.__name__, "message": _message(error), "caused_by": _causes(error)}
+    args = {"error": kind.__name__, "message": message_of(error), "caused_by": _causes(error)}
     _hooks.mark_exception(stack, b"".join(_encode_arg(*pair) for pair in args.items() if pair[1]))
 
 
-def _frames(error: BaseException) -> list[tuple[str, str, int]]:
+def frames_of(error: BaseException) -> list[tuple[str, str, int]]:
     frames, entry = [], error.__traceback__
     while entry:
         code = entry.tb_frame.f_code
@@ -42,7 +42,7 @@ def _clipped(text: str) -> str:
     return f"{text[:head]}…{text[head + 1 - _MAX_MESSAGE_CHARS :]}"
 
 
-def _message(error: BaseException) -> str:
+def message_of(error: BaseException) -> str:
     """Returns the exception's message, without running any __str__ that the program defines."""
     is_built_in = type(type(error).__str__) is type(BaseException.__str__)
     if is_built_in and all(type(arg) in (str, int) for arg in error.args):
@@ -60,8 +60,8 @@ def _causes(error: BaseException) -> str:
         cause = error.__cause__ if error.__suppress_context__ else error.__context__
         if cause is None:
             break
-        where = "".join(f" ({file}:{line})" for _, file, line in _frames(cause)[-1:])
-        causes.append(f"{type(cause).__name__}: {_message(cause)}{where}")
+        where = "".join(f" ({file}:{line})" for _, file, line in frames_of(cause)[-1:])
+        causes.append(f"{type(cause).__name__}: {message_of(cause)}{where}")
         error = cause
     return "; ".join(causes)
 

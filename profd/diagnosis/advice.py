@@ -1,5 +1,6 @@
 """Runs every check on every job, and leaves one finding for each incident."""
 
+import signal
 from collections.abc import Callable, Iterator
 
 from profd.diagnosis.checks import (
@@ -74,6 +75,8 @@ def _is_explained(finding: Finding, earlier: list[Finding]) -> bool:
         each.check == check and each.evidence["pid"] == facts["pid"] for each in earlier
     ):
         return True
+    if check == "crash":  # a job that hangs is told to end at its time limit
+        return facts.get("signal") == signal.SIGTERM and "hang" in checks
     if check == "memory_growth":
         return any(_explains_growth(each, finding) for each in earlier)
     if check == "slowdown":  # past its limit, the compiler leaves calls uncompiled

@@ -7,6 +7,7 @@ from typing import Any
 
 from profd.diagnosis.job import Job
 from profd.diagnosis.lines import Place
+from profd.diagnosis.waits import is_idle_worker
 from profd.diagnosis.wording import NO_LINE, SECOND, took
 from profd.gpu_names import Work
 from profd.stacks import Frame, Stack
@@ -187,6 +188,8 @@ def death_of(job: Job, pid: int, even_if_handled: bool = False) -> Death | None:
     else:
         return None
     seen = process.last_samples.get(spans[0].tid if spans else own_pid)
+    if seen and spans and is_idle_worker(seen.stack):  # that sample is from before its last task
+        seen = None
     at = exited.at if exited else end
     facts = {"signal": number, "code": code, **(exited.args if exited else {})}
     fatal = process.marks.get(FATAL_SIGNAL)

@@ -9,7 +9,7 @@ from profd.diagnosis.contention import what_had_the_core
 from profd.diagnosis.lines import evidence_of
 from profd.diagnosis.period import Period
 from profd.diagnosis.throttling import FOR_THROTTLING, throttled
-from profd.diagnosis.waits import follow_data
+from profd.diagnosis.waits import follow_data, is_at_a_queue, waits_for_another
 from profd.diagnosis.wording import NO_LINE, seconds, took
 from profd.evidence import INPUT_SHAPES
 from profd.summaries.names import is_data
@@ -93,6 +93,13 @@ def _follow(comparison: Comparison) -> tuple[Cause, float]:
 def _own_work(comparison: Comparison) -> tuple[Cause, float]:
     bad, find = comparison.bad, comparison.find
     in_range, line, phase = find(Kind.RANGE), find(Kind.LINE), find(Kind.PHASE)
+    if line and line.place and waits_for_another(line.place.stack) and bad.has_trace:
+        cause = follow_data(bad.job, bad.pid, bad.window, None)
+        if cause.evidence["stack"]:
+            text = f"It waited about {took(line.explains)} more, in {line.place}. {cause.text}"
+            return replace(
+                cause, text=text, check=cause.check if is_at_a_queue(line.place.stack) else None
+            ), line.explains
     if found := in_range or line:
         place = line and line.place
         where = str(place) if place else bad.job.site_of(found.name)

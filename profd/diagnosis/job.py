@@ -41,6 +41,11 @@ class Finding:
         """In seconds; 0 if no time can be put on it."""
         return self.evidence.get("cost_s") or 0
 
+    @property
+    def checks(self) -> set[str]:
+        """Its own, and `slowdown` if it is one that is reported under its cause's name."""
+        return {self.check, "slowdown"} if "change_percent" in self.evidence else {self.check}
+
     def as_row(self) -> dict[str, Any]:
         return dict(vars(self))
 

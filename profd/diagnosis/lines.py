@@ -32,9 +32,15 @@ def is_own(frame: Frame) -> bool:
     return frame.line is not None and not (_LIBRARY.search(frame.file) or is_plumbing(frame))
 
 
+def is_workers_start(frame: Frame) -> bool:
+    return frame.function.endswith("_bootstrap") and "/multiprocessing/" in frame.file
+
+
 def lines_of(stack: Stack) -> list[Frame]:
     """Its Python frames that are worth naming, or if it has none, its innermost frame."""
-    lines = [each for each in stack.frames if each.line is not None and not is_plumbing(each)]
+    starts = (index for index, frame in enumerate(stack.frames) if is_workers_start(frame))
+    frames = stack.frames[max(starts, default=0) :]  # a forked worker has its parent's too
+    lines = [each for each in frames if each.line is not None and not is_plumbing(each)]
     return lines or list(stack.frames[-1:])
 
 

@@ -7,9 +7,17 @@ from profd import evidence
 from profd.diagnosis.cause import Cause
 from profd.diagnosis.contention import time_without_a_core, what_had_the_core
 from profd.diagnosis.job import MAX_DETAIL, Job, weights_of
-from profd.diagnosis.lines import Place, evidence_of, is_own, lines_of, telling_line
-from profd.diagnosis.wording import NO_LINE, SECOND, quoted
-from profd.stacks import Stack
+from profd.diagnosis.lines import (
+    Place,
+    at_line,
+    evidence_of,
+    is_own,
+    is_workers_start,
+    lines_of,
+    telling_line,
+)
+from profd.diagnosis.wording import NO_LINE, SECOND, quoted, when
+from profd.stacks import Frame, Stack
 from profd.summaries.building.options import Options
 from profd.summaries.reading.processes import LastSample
 from profd.summaries.reading.summary import Sampled
@@ -25,11 +33,13 @@ _FOR_A_PROCESS = re.compile(
 _FOR_AN_EXIT = re.compile(
     r"/(subprocess|popen_fork|multiprocessing/spawn)\.py$|/distributed/elastic/"
 )
+_QUEUES = re.compile(r"/queue\.py$|/multiprocessing/(queues|connection)\.py$")
 _EVENT_LOOP_FILES = ("selectors.py", "socketserver.py", "runners.py")
 _MAX_PRODUCERS = 64  # processes whose samples are read
 _MAX_NAMED_THREADS = 2
 _MIN_STARVED_SHARE = 0.4  # of a worker's time, without a core
 _MIN_DISK_PRESSURE = 20  # percent
+_MAX_QUEUED = 60 * SECOND  # of work that a dead thread may have left in its queue
 LATELY = 5 * SECOND  # a process that was seen this near some time was there then
 
 _LOAD_AHEAD = (
@@ -56,6 +66,10 @@ def waits_for_another(stack: Stack) -> bool:
     return bool(_WAITING.search(lines_of(stack)[-1].file))
 
 
+def is_at_a_queue(stack: Stack) -> bool:
+    return _has_file(stack, _QUEUES)
+
+
 def waits_for_an_exit(stack: Stack) -> bool:
     """Whether it is a launcher's."""
     return _has_file(stack, _FOR_AN_EXIT) and not _is_in_a_worker(stack)
@@ -64,7 +78,7 @@ def waits_for_an_exit(stack: Stack) -> bool:
 def _is_in_a_worker(stack: Stack) -> bool:
     """Whether it is in a child that multiprocessing began, and in none of the user's code there."""
     for frame in reversed(stack.frames):
-        if frame.function.endswith("_bootstrap") and "/multiprocessing/" in frame.file:
+        if is_workers_start(frame):
             return True
         if is_own(frame):
             break
@@ -149,7 +163,7 @@ def follow_data(job: Job, pid: int, window: Window, range_name: str | None) -> C
     who = "It" if makers == {thread} else "Another of its threads"
     if workers:
         who = f"Its worker, {job.who(workers[0])}," if len(workers) == 1 else "Its workers"
-    text = f"{who} spent {time / weights.total():.0%} of the loading in {quoted(place.function)}."
+    text = f"{who} spent {time / weights.total():.0%} of the busy time in {quoted(place.function)}."
     text += _of_the_disk(job, workers[0] if workers else pid, window)
     facts = {"stack": evidence_of(place.stack)}
     if (starved := _starved_worker(job, workers, window)) and starved.evidence[
@@ -198,23 +212,45 @@ def holder_of(job: Job, pid: int, tid: int) -> Holder | None:
     seen = job.summary.processes[pid].last_samples.get(tid)
     if not seen or not (waits_for_another(seen.stack) or waits_for_an_exit(seen.stack)):
         return None
-    holders = []
-    if _has_file(seen.stack, _FOR_A_PROCESS):
-        end = job.lifetime(pid)[1]
-        for child in _helpers(job, pid, (end - LATELY, end)):
-            own_tid = job.main_tid(child)
-            last = job.summary.processes[child].last_samples.get(own_tid)
-            is_at_work = last and (is_loading(last.stack) or is_own_work(last.stack))
-            if (
-                last
-                and is_at_work
-                and (is_loading(last.stack) or not waits_for_another(last.stack))
-            ):
-                holders.append(Holder(child, own_tid, last))
-    if holders:
-        return max(holders, key=lambda each: _silence_of(job, each.pid))
+    if _has_file(seen.stack, _FOR_A_PROCESS) and (children := _children_at_work(job, pid)):
+        return max(
+            children,
+            key=lambda each: (not waits_for_another(each.seen.stack), _silence_of(job, each.pid)),
+        )
     threads = busy_threads(job, pid, tid)
-    return threads[0] if len(threads) == 1 else None
+    return threads[0] if len(threads) == 1 and not dead_thread(job, pid, tid) else None
+
+
+def _children_at_work(job: Job, pid: int) -> list[Holder]:
+    """Those that were there at its end, and were not just waiting for their next task."""
+    end, found = job.lifetime(pid)[1], []
+    for child in _helpers(job, pid, (end - LATELY, end)):
+        tid = job.main_tid(child)
+        seen = job.summary.processes[child].last_samples.get(tid)
+        if seen and (
+            is_loading(seen.stack) or (is_own_work(seen.stack) and not is_at_a_queue(seen.stack))
+        ):
+            found.append(Holder(child, tid, seen))
+    return found
+
+
+def dead_thread(job: Job, pid: int, tid: int) -> Cause | None:
+    """If the thread waits for another, and one ended with an exception just before it began to."""
+    process = job.summary.processes[pid]
+    seen, mark = process.last_samples.get(tid), process.marks.get(evidence.THREAD_EXCEPTION[0])
+    if not seen or not mark or not waits_for_another(seen.stack):
+        return None
+    if process.last_range and mark.at < process.last_range.stop - _MAX_QUEUED:
+        return None
+    function, file, line = (str(mark.args.get(key)) for key in ("function", "file", "line"))
+    frame = Frame(function, file, int(line) if line.isdecimal() else None, job.source_of(file))
+    error = ": ".join(str(text) for key in ("error", "message") if (text := mark.args.get(key)))
+    return Cause(
+        f" It waits in {Place.of(seen.stack)}, but at {when(mark.at)} a thread had ended with "
+        f"{error.rstrip('.')}.",
+        at_line(frame),
+        "Fix that exception, and have the thread pass its errors on to the one that waits for it.",
+    )
 
 
 def _silence_of(job: Job, pid: int) -> int:

@@ -14,6 +14,7 @@ from profd.diagnosis.lines import Place, evidence_of
 from profd.diagnosis.stillness import is_in_training_loop, is_resting
 from profd.diagnosis.waits import (
     Holder,
+    dead_thread,
     describe_holder,
     describe_other_threads,
     holder_of,
@@ -203,16 +204,20 @@ def _describe(job: Job, alike: list[Stall], holder: Holder | None) -> Finding:
     )
     message += f" That usually takes under {took(stall.usual)}." if stall.usual else ""
     message += and_others(len({each.span.pid for each in alike}) - 1)
+    where = Place.of(seen.stack) if seen else job.site_of(span.path[-1].name)
+    advice = _advice(job, stall, seen)
     if holder:
         message += describe_holder(job, span.pid, holder)
+    elif cause := dead_thread(job, span.pid, span.tid):
+        message, where, advice = message + cause.text, cause.where, cause.remedy or advice
     elif not is_communication(span.path[-1]):
         message += describe_other_threads(job, span.pid, span.tid)
     return job.finding(
         "hang",
         holder.pid if holder else span.pid,
         message,
-        Place.of(seen.stack) if seen else job.site_of(span.path[-1].name),
-        _advice(job, stall, seen),
+        where,
+        advice,
         time=seconds(span.progress),
         stuck_s=seconds(span.silence),
         cost_s=seconds(span.silence),

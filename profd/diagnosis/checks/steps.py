@@ -206,7 +206,8 @@ def _describe_spikes(
         )
     elif len(slow) > 1:
         message += (
-            f" In all {len(slow):,} of its {loop.count:,} were slow, which cost {took(cost)}."
+            f" Of its {loop.count:,} {iterations(loop)}, {len(slow):,} were slow, which cost "
+            f"{took(cost)}."
         )
     remedy = cause.remedy or (_FOR_A_STEP if is_step else _FOR_A_REQUEST)
     if comparison.bad.has_trace:

@@ -1,20 +1,23 @@
 """Steps that wait all along: for data, or for other ranks."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from profd.diagnosis.follow import FOR_COMMUNICATION
 from profd.diagnosis.job import Finding, Job, weights_of
-from profd.diagnosis.waits import follow_data
+from profd.diagnosis.waits import follow_data, is_at_a_queue
 from profd.diagnosis.wording import SECOND, and_others, iterations, quoted, seconds, took
 from profd.evidence import LOADER_START
-from profd.summaries.names import is_communication, is_data
+from profd.stacks import Stack
+from profd.summaries.names import is_communication
 from profd.summaries.reading.processes import Wait
 from profd.summaries.reading.summary import Sampled
-from profd.summaries.tables import NOT_TRAINING
+from profd.summaries.tables import NOT_TRAINING, PHASES
 
 _MIN_SHARE = 0.2  # of the training time
 _MIN_TIME = SECOND // 2
 _MIN_SAMPLED_TIME = 2 * SECOND
+_MAX_SAMPLED = 16  # processes
 _MIN_WAITS = 5
 _KEEP_WORKERS = "Its workers start anew for each epoch: set persistent_workers=True. "
 
@@ -40,7 +43,7 @@ def _together(waits: list[Wait]) -> Wait:
 
 
 def input_bound(job: Job) -> Iterator[Finding]:
-    if not any(map(is_data, job.names)):
+    if not any(_data_waits(job, pid) for pid in job.loops):
         yield from _input_bound_by_samples(job)
         return
     costs = {
@@ -73,43 +76,61 @@ def input_bound(job: Job) -> Iterator[Finding]:
     )
 
 
-def _is_in_a_loader(sampled: Sampled) -> bool:
-    frames = sampled.stack.frames
-    return not _is_a_workers(sampled) and any(
+def _waits_for_a_batch(stack: Stack, has_steps: bool) -> bool:
+    """In PyTorch's DataLoader, or in a job with steps at a queue of the program's own."""
+    frames = stack.frames
+    if any(each.function == "_worker_loop" for each in frames):
+        return False
+    if (
+        has_steps
+        and is_at_a_queue(stack)
+        and any(each.function.endswith(("get", "recv")) for each in frames)
+    ):
+        return True
+    return any(
         each.file.endswith("data/dataloader.py") and each.function.endswith("__next__")
         for each in frames
     )
 
 
-def _is_a_workers(sampled: Sampled) -> bool:
-    return any(frame.function == "_worker_loop" for frame in sampled.stack.frames)
-
-
 def _input_bound_by_samples(job: Job) -> Iterator[Finding]:
-    """For a job with no ranges of its waits, as without the PyTorch integration."""
-    in_loader = weights_of(
-        job.summary, lambda each: each.group == job.group and _is_in_a_loader(each)
-    )
-    if in_loader.total() < _MIN_SAMPLED_TIME:
+    """For a job with no ranges of its waits, as with a loader of its own."""
+    stepping = [pid for pid, process in job.processes if process.steps]
+
+    def is_a_wait(sampled: Sampled) -> bool:
+        is_its_own = sampled.group == job.group and (sampled.is_leading or not stepping)
+        return is_its_own and _waits_for_a_batch(sampled.stack, bool(stepping))
+
+    if weights_of(job.summary, is_a_wait).total() < _MIN_SAMPLED_TIME:
         return
-    # Its workers may come and go, so it is among those that lived the longest.
-    pids = sorted(job.pids, key=lambda pid: job.lifetime(pid)[0] - job.lifetime(pid)[1])[:16]
-    waits: dict[int, int] = {}
-    for sampled, weight in job.engine.of_processes(pids).samples.items():
+    # Its workers may come and go, so a trainer is among those that lived the longest.
+    pids = stepping or sorted(job.pids, key=lambda pid: job.lifetime(pid)[0] - job.lifetime(pid)[1])
+    waits: Counter[int] = Counter()
+    for sampled, weight in job.engine.of_processes(pids[:_MAX_SAMPLED], job.window).samples.items():
+        pid, tid = sampled.thread or (0, 0)
+        if tid == job.main_tid(pid) and _waits_for_a_batch(sampled.stack, bool(stepping)):
+            waits[pid] += weight
+    for pid, time in waits.most_common(1):
+        process = job.summary.processes[pid]
+        first, last = (
+            (process.steps.first.start, process.steps.end) if process.steps else job.lifetime(pid)
+        )
         if (
-            sampled.thread
-            and sampled.thread[1] == job.main_tid(sampled.thread[0])
-            and _is_in_a_loader(sampled)
-        ):
-            waits[sampled.thread[0]] = waits.get(sampled.thread[0], 0) + weight
-    pid = max(waits, key=waits.__getitem__, default=job.pids[0])
-    time, (first, last) = waits.get(pid, 0), job.lifetime(pid)
-    if time >= max(_MIN_SAMPLED_TIME, _MIN_SHARE * (last - first)):
+            process.steps and process.steps.warm_from
+        ):  # no more than its steps have outside their phases, or than its GPU ran dry
+            blocks = process.steps.blocks
+            known = sum(int(blocks[each].sum()) for each in PHASES)
+            time = min(
+                time,
+                process.gpu.dry if process.gpu_steps else last - process.steps.warm_from - known,
+            )
+        if time < max(_MIN_SAMPLED_TIME, _MIN_SHARE * (last - first)):
+            return
         cause, share = follow_data(job, pid, (first, last), None), time / (last - first)
         yield job.finding(
             cause.check or "input_bound",
             pid,
-            f"Samples find {job.who(pid)} waiting for its DataLoader {share:.0%} of the time: "
+            f"Samples find {job.who(pid)} waiting for its data {share:.0%} of the time: "
             f"{took(time)}. {cause.text}".strip(),
             cause.where,
             cause.remedy or "",

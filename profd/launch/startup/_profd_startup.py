@@ -116,7 +116,7 @@ class _ImportHook:
                 del loader.exec_module
                 loader.exec_module(module)
                 sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
-                self._instrument()
+                self._instrument(self._framework)
 
             loader.exec_module = exec_module
         return spec
@@ -124,9 +124,12 @@ class _ImportHook:
 
 def start() -> None:
     if os.environ.get("_PROFD_TORCH"):
-        sys.meta_path.insert(0, _ImportHook("torch", _instrument_torch))
-    sys.meta_path[:0] = (
-        _ImportHook("jax", lambda: _instrument_if_possible("jax")),
-        _ImportHook("multiprocessing", lambda: _instrument_if_possible("multiprocessing")),
-    )
+        sys.meta_path.insert(0, _ImportHook("torch", lambda _: _instrument_torch()))
+    sys.meta_path.insert(0, _ImportHook("jax", _instrument_if_possible))
     _connect()
+    if "profd" in sys.modules:  # these are not worth lending profd to a Python that lacks it
+        for name in "multiprocessing", "threading":
+            if name in sys.modules:
+                _instrument_if_possible(name)
+            else:
+                sys.meta_path.insert(0, _ImportHook(name, _instrument_if_possible))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from profd.events import UNCAUGHT_EXCEPTION, Batch, Details
-from profd.evidence import COMPILE, INPUT_SHAPES, RECOMPILE_LIMIT, SKIPPED_UPDATE
+from profd.evidence import COMPILE, INPUT_SHAPES, RECOMPILE_LIMIT, SKIPPED_UPDATE, THREAD_EXCEPTION
 from profd.stacks import Stack
 from profd.summaries.building.args import own_args_as_json, parse_args, whole_number
 from profd.summaries.building.counters import CollectedCounters
@@ -22,6 +22,7 @@ _CLIENTS_MARKS = (
     (NO_MEMORY, "memory"),
     RECOMPILE_LIMIT,
     INPUT_SHAPES,
+    THREAD_EXCEPTION,
     SKIPPED_UPDATE,
 )
 

@@ -149,6 +149,8 @@ def _loop_of(
         typical = iteration(choices[np.abs(durations[choices] - timing.quantile(0.5)).argmin()])
     slow = warm[durations[warm] > _OUTLIER_FACTOR * usual[warm]]
     slowest = slow[np.argsort(usual[slow] - durations[slow])[:points]]
+    # A program's last step may hold all that it does before it ends.
+    last = -1 if len(warm) > 1 and table["training"][-1] > _OUTLIER_FACTOR * usual[-1] else None
 
     loop = Loop(
         STEPS if name == GPU_STEPS else name,
@@ -157,7 +159,7 @@ def _loop_of(
         int(calls.sum()),
         int(table["start"][warm[0]]) if len(warm) else 0,
         timing,
-        _blocks(take(table, slice(int(positions.searchsorted(WARM_UP)), None)), points),
+        _blocks(take(table, slice(int(positions.searchsorted(WARM_UP)), last)), points),
         typical,
         list(map(iteration, np.sort(slowest).tolist())),
         0,

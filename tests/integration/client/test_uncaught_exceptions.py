@@ -55,3 +55,11 @@ def test_the_exception_that_ends_a_multiprocessing_worker_is_recorded(host, shar
     assert (first["error"], second["error"]) == ("KeyError", "ValueError")
     assert first["traceback"][-1].startswith("raises (")
     assert (len(first["message"]), first["message"][-8:]) == (1000, "the end'")
+
+
+def test_the_exception_that_ends_a_thread_is_recorded(host, shared_daemon):
+    _, errors = start_unmodified(host, "client/failing_thread").communicate()
+    assert errors == host.start("client/failing_thread").communicate()[1]
+    (mark,) = Trace(*shared_daemon.dump()).marks("thread exception")
+    facts = {"error": "ValueError", "message": "bad shard", "function": "prefetch"}
+    assert mark["args"].items() >= facts.items()

@@ -178,3 +178,16 @@ def test_a_rank_that_evaluates_alone_has_not_hung(job):
     with ranks[1].range("all_reduce", "communication", TrackKind.OWN, OPEN, sequence=10):
         ranks[1].wait(20, stack("sync"))
     assert job.advise() == []
+
+
+def test_a_thread_that_waits_for_a_dead_one_is_given_its_exception(job):
+    trainer = job.start()
+    trainer.run(20)
+    place = {"function": "prefetch", "file": "/job/data.py", "line": 9}
+    trainer.mark("thread exception", "exception", error="ValueError", message="bad shard", **place)
+    with trainer.step(Ending.UNFINISHED):
+        trainer.wait(10, stack(library("Queue.get", "queue.py"), line=2))
+    trainer.exit(signal=signal.SIGTERM)
+    finding = only_finding(job.advise(), "hang")
+    assert finding["where"] == "prefetch (/job/data.py:9)"
+    assert "ValueError: bad shard" in finding["message"]

@@ -297,3 +297,13 @@ def test_a_checkpoint_on_a_gpu_is_not_charged_with_the_steps_that_were_queued(jo
     )
     rows = by_name(job.recording.write([6 * SECOND]).load().stats("phase"))
     assert rows["checkpoint"]["total_ms"] == 1000
+
+
+def test_a_last_step_that_holds_the_shutdown_does_not_lower_the_throughput(job, host):
+    trainer = job.start()
+    for number in range(51):
+        with trainer.step(samples=100):
+            trainer.spend(15_000 if number == 50 else 200)
+    job.load()
+    output = call_profctl(host, "stats", job.recording.root, "--by=phase").stdout
+    assert float(re.search(r"(\S+) samples/s", output)[1]) == pytest.approx(500, rel=0.02)

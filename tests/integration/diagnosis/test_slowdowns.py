@@ -3,8 +3,9 @@
 import pytest
 
 from profd.events import TrackKind
-from tests.support.analysis import only_finding
-from tests.support.built_job import RUNNABLE, WAITING, library, stack
+from tests.support.analysis import call_profctl, only_finding
+from tests.support.built_job import IN_A_WORKER, RUNNABLE, WAITING, library, stack
+from tests.support.recording import SECOND
 
 
 def log_metrics(trainer, ms):
@@ -151,3 +152,15 @@ def test_the_start_of_an_epoch_is_no_finding_and_hides_none(job):
     trainer.run(300, pause)
     evidence = only_finding(job.advise(), "slow_step")["evidence"]
     assert (evidence["step"], evidence["count"]) == (200, 1)
+
+
+@pytest.mark.parametrize("fast_steps", [0, 100])
+def test_a_wait_at_a_queue_is_followed_to_the_producer(job, host, fast_steps):
+    trainer = job.start()
+    producer = job.start(parent=trainer)
+    trainer.run(fast_steps)
+    trainer.run(100, lambda _: trainer.spend(50, stack(library("Queue.get", "queue.py")), WAITING))
+    for _ in range(trainer.now // SECOND):
+        producer.spend(1000, stack(IN_A_WORKER, "fetch"))
+    assert only_finding(job.advise(), "input_bound")["where"].startswith("fetch")
+    call_profctl(host, "advise", job.recording.root, "--fail-on=slowdown", code=int(fast_steps > 0))
