@@ -293,7 +293,66 @@ ON_THE_SIMULATOR = [
 ]
 
 # Incidents that were written only once the diagnosis was done. Their score is also given apart.
-HELD_OUT: list[Job] = []
+HELD_OUT = [
+    Job(
+        "lightning_rewrites_its_log",  # a gradual change is seen only some time after it begins
+        Answer(
+            "slowdown",
+            where="rewrite_journal",
+            evidence={"step": Between(190, 280), "change_percent": Between(40, 1000)},
+        ),
+        startup_s=9,
+    ),
+    Job(
+        "jax_static_learning_rate",
+        Answer(
+            "recompilation",
+            says=("apply_momentum",),
+            evidence={"function": "apply_momentum", "count": Between(69, 71)},
+        ),
+        startup_s=4,
+    ),
+    Job(
+        "trainer_collator_scans_vocabulary",
+        Answer("input_bound", where="is_word_start"),
+        startup_s=9,
+    ),
+    Job(
+        "trainer_collects_by_hand",
+        Answer("slow_step", message=(r"garbage|gc\.collect",)),
+        startup_s=9,
+    ),
+    Job(
+        "rank_blocks_on_full_queue",
+        Answer("hang", where="enqueue_preview", rank=0),
+        ranks=2,
+        stop_after=("the previews are backed up", 15),
+        exit_code=STOPPED,
+        cores=ASLEEP,
+        startup_s=10,
+    ),
+    Job(
+        "mapped_corpus_truncated",
+        Answer("crash", where="copy_window", message=("SIGBUS|bus error",), avoids="So did"),
+        exit_code=1,
+    ),
+    Job(
+        "hook_hoards_activations",
+        Answer(
+            "memory_growth",
+            evidence={"bytes_per_step": near(1.57 * MB, MB / 2), "phase": "training|forward"},
+        ),
+    ),
+    Job(
+        "checksum_threads_take_the_core",
+        Answer("cpu_starved", says=("threads",), evidence={"cause": "threads"}),
+        cores=ALONE,
+    ),
+    Job(
+        "compressed_checkpoints", Answer("slow_step", message=("checkpoint",), seconds=SAVING_TIME)
+    ),
+    Job("registry_never_answers", Answer("slow_start", where="check_for_newer"), cores=ASLEEP),
+]
 
 HEALTHY = [
     Job("healthy_trainer"),
