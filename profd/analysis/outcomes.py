@@ -119,8 +119,10 @@ class Outcomes:
         leaders = set()
         for pid in sorted(outcomes, key=lambda pid: (processes[pid].started or 0, own_pids[pid])):
             host, rank = processes[pid].host, processes[pid].rank
-            # One that is killed as its parent ends can take a while to go.
-            slack = _SAME_TIME_NS if outcomes[pid] is Outcome.KILLED else _SAME_TIME_NS // 10
+            # One that is killed as its parent ends can take a while to go, and the daemon may
+            # notice a child's exit after its parent's.
+            may_be_late = outcomes[pid] is Outcome.KILLED or processes[pid].parent in outcomes
+            slack = _SAME_TIME_NS if may_be_late else _SAME_TIME_NS // 10
             if ends[pid] - slack > max(latest_end[host, rank], latest_end[host, None]):
                 leaders.add(pid)
             latest_end[host, rank] = max(latest_end[host, rank], ends[pid])

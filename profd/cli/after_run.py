@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from profd import config, control, protocol
+from profd import control, protocol
 from profd.analysis import inputs, stats
 from profd.analysis.jobs import jobs_in
 from profd.cli import advise as advise_command
@@ -20,6 +20,7 @@ from profd.diagnosis.job import QUERY, Job
 from profd.errors import Error
 from profd.events import Loss
 from profd.gpu_names import LAUNCH_TIME_NOTE
+from profd.launch.private_daemon import PrivateDaemon
 from profd.summaries.catalog import SummaryCatalog
 from profd.summaries.engine import open_engine
 from profd.text import count
@@ -107,24 +108,27 @@ def _print_stats_and_findings(catalog: SummaryCatalog, selector: str) -> None:
     note(f"{found}; for more: profctl report {selector} -o report.html")
 
 
-def _selector(catalog: Catalog, job: str, is_private: bool) -> str:
+def _selector(catalog: Catalog, job: str, has_own_folder: bool) -> str:
     """The words that choose this job in a later command, which looks only in the usual folder."""
-    folder = Path(catalog.files[-1].source.name).parent
-    usual = config.Sources(system=False).load().output_dir
-    if is_private and not folder.is_relative_to(usual):
-        return shlex.join([str(folder), "--job", job])
+    if has_own_folder:
+        return shlex.join([str(Path(catalog.files[-1].source.name).parent), "--job", job])
     return shlex.quote(f"job:{job}")
 
 
 def report(
-    socket: Path, is_private: bool, job: str, code: int, began: int, output: Path | None
+    socket: Path,
+    private: PrivateDaemon | None,
+    job: str,
+    code: int,
+    began: int,
+    output: Path | None,
 ) -> None:
     """Raises Error if nothing was recorded. `began` is the job's start, in Unix ns."""
     with control.WatchedDaemon(socket) as daemon:
         if daemon.ask(protocol.Status()).get("takes_command_exit"):
             daemon.ask(protocol.CommandExit(job=job, code=code))
-        paths = daemon.ask(protocol.Stop() if is_private else protocol.Dump())["paths"]
-        if not paths and not is_private:
+        paths = daemon.ask(protocol.Stop() if private else protocol.Dump())["paths"]
+        if not paths and not private:
             note("recording was stopped before the command ended")
         # A brief command may have ended before the counters next changed.
         since = min([began, *(int(span_of(path)[1] * 1e9) - 2 * 10**6 for path in paths[-1:])])
@@ -135,7 +139,7 @@ def report(
         if not catalog.files:
             raise Error("nothing was recorded")
         _say_what_was_recorded(catalog, daemon.ask(protocol.Status()))
-        selector = _selector(catalog, job, is_private)
+        selector = _selector(catalog, job, bool(private and private.has_own_folder))
         if output:
             export.write(catalog, output)
             note(f"exported to {output}; open it at https://ui.perfetto.dev")

@@ -111,7 +111,7 @@ def _finish_recording(
         try:
             from profd.cli import after_run  # it loads NumPy, which should not delay the command
 
-            after_run.report(socket, private is not None, job, code, began, output)
+            after_run.report(socket, private, job, code, began, output)
         finally:
             signals.ignore_requests_to_end()
         return True

@@ -63,6 +63,7 @@ class PrivateDaemon:
     """
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
+        self.has_own_folder = "output_dir" in settings
         parent = tempfile.gettempdir()
         self._folder = tempfile.mkdtemp(
             prefix=_FOLDER_PREFIX, dir=parent if len(parent) < _MAX_FOLDER_LENGTH else "/tmp"

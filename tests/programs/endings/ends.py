@@ -30,6 +30,7 @@ def is_terminated():
 
 
 def is_killed():
+    profd.status()  # the daemon cannot learn the signal of a process that it has not yet seen
     signal.raise_signal(signal.SIGKILL)
 
 
