@@ -4,7 +4,7 @@ The work has four stages, which the checks in checks/ and `profctl diff` share:
 
 1. account.py splits a job's wall time into phases.
 2. detect.py finds spikes and lasting changes in a series of steps.
-3. compare.py ranks the differences between bad steps and good ones, and lines.py finds their line.
+3. compare.py ranks the differences between bad steps and good ones; lines.py finds their line.
 4. follow.py turns the largest difference into a cause. Waiting is never one, so it goes on to
    whatever was waited for, with contention.py and waits.py.
 

@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Callable, Iterator
 
+from profd.diagnosis import detect
 from profd.diagnosis.checks import (
     compilation,
     crashes,
@@ -52,7 +53,7 @@ _EXPLAINED_BY = {
     "expensive_operation": _STALLS,
 }
 _ONCE_FOR_A_JOB = ("cpu_starved", "input_bound", "communication")
-_SOON_S = 10
+_AFTER_LIMIT_S = 10  # a slowdown that begins this near the recompile limit is put down to it
 _ENDINGS = ("hang", "crash")
 
 
@@ -81,7 +82,7 @@ def _is_explained(finding: Finding, earlier: list[Finding]) -> bool:
         return any(_explains_growth(each, finding) for each in earlier)
     if check == "slowdown":  # past its limit, the compiler leaves calls uncompiled
         limits = (each for each in earlier if each.evidence.get("hit_limit"))
-        return any(abs(each.evidence["time"] - facts["time"]) < _SOON_S for each in limits)
+        return any(abs(each.evidence["time"] - facts["time"]) < _AFTER_LIMIT_S for each in limits)
     causes = _EXPLAINED_BY.get(check, set())
     if check == "slow_step":
         causes = causes | {"input_bound"} if facts["phase"] == "data" else causes
@@ -119,7 +120,7 @@ def describe_limits(engine: QueryEngine, summary: Summary) -> str:
     topics = {
         "hangs and deaths": None,
         "step times and phases": None
-        if any(loop.timing.count >= 16 for job in jobs for loop in job.loops.values())
+        if any(detect.is_long_enough(loop) for job in jobs for loop in job.loops.values())
         else no_steps,
         "lines of code": None if summary.samples else "no samples",
         "memory": None if any(name == RSS for _, name in summary.levels) else "not recorded",

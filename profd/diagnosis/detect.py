@@ -89,9 +89,14 @@ class Slowdown:
     cost: float  # ns
 
 
+def is_long_enough(loop: Loop) -> bool:
+    """Whether it has the steps for both sides of a slowdown."""
+    return loop.timing.count >= 2 * _MIN_STEPS
+
+
 def slowdowns(loop: Loop) -> Iterator[Slowdown]:
     """Yields the most costly slowdown, and then any other within its two sides."""
-    if loop.timing.count < 2 * _MIN_STEPS:
+    if not is_long_enough(loop):
         return
     series = _Series(loop.blocks)
     if not (split := series.find_split(0, len(series))):

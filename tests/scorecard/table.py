@@ -361,17 +361,11 @@ HEALTHY = [
     Job("healthy_ddp", ranks=2, cores=ALONE, startup_s=10),
     Job("healthy_jax", startup_s=4),
     Job("healthy_compile", startup_s=12),
-    Job(
-        "healthy_epochs",
-    ),
+    Job("healthy_epochs"),
     Job("healthy_varying_lengths"),
     Job("healthy_accumulation"),
-    Job(
-        "healthy_scaler",
-    ),
-    Job(
-        "healthy_cache_fills",
-    ),
+    Job("healthy_scaler"),
+    Job("healthy_cache_fills"),
     Job("healthy_pool", torch=False, cores=ASLEEP, startup_s=2),
     simulated("log_every_5"),
     simulated("overlapped_loading"),
