@@ -150,10 +150,15 @@ class Job:
         """In one attempt of the job. Across hosts, their times may not show it."""
         catalog, processes = self.catalog, self.summary.processes
         one, other = catalog.presence[a], catalog.presence[b]
-        is_apart = catalog.processes[a].host != catalog.processes[b].host
-        if is_apart and processes[a].entered and processes[b].entered:
-            return processes[a].attempt == processes[b].attempt
-        return one.first < other.last and other.first < one.last
+        overlap = min(one.last, other.last) - max(one.first, other.first)
+        if not (processes[a].entered and processes[b].entered):
+            return overlap > 0
+        is_one_attempt = processes[a].attempt == processes[b].attempt
+        if catalog.processes[a].host != catalog.processes[b].host:
+            return is_one_attempt
+        # A rank may still be exiting when the next attempt begins.
+        shorter = min(one.last - one.first, other.last - other.first)
+        return overlap > (0 if is_one_attempt else shorter / 2)
 
     def mean_of(self, pid: int | None, counter: str, window: Window) -> float | None:
         level = self.summary.levels.get((pid or 0, counter))

@@ -60,6 +60,10 @@ class BuiltProcess:
         self._times = dict.fromkeys(ThreadState, 0)  # since the counters were last set
         self._counted_at = self.now
 
+    def begin_at(self, ns):
+        self.now = self._counted_at = ns
+        self._next_sample = ns + _SAMPLE_PERIOD
+
     def spend(self, ms, at=IN_BACKWARD, state=RUNNING):
         """It varies by a few percent."""
         length = int(ms * MS * self._draw.uniform(0.97, 1.03))

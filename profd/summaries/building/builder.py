@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import numpy.ma  # else np.unique imports it, when the daemon may have no descriptor left
 
 from profd.events import Batch, Kind
 from profd.stacks import Stack

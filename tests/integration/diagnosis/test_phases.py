@@ -98,6 +98,27 @@ def test_a_rank_that_saves_for_all_is_no_straggler(job):
     assert job.advise() == []
 
 
+def test_ranks_that_are_slow_to_exit_are_no_peers_of_the_next_attempt(job):
+    began = MS
+    for delay_ms in 0, 60:
+        for rank in range(3):
+            trainer = job.start(rank=rank)
+            trainer.begin_at(began)
+            for number in range(50):
+                with trainer.step():
+                    trainer.train(layer_ms=4 + delay_ms * (rank == 2))
+                    with trainer.range(
+                        "all_reduce", "communication", TrackKind.OWN, sequence=number
+                    ):
+                        trainer.spend(1 + delay_ms * (rank != 2), state=WAITING)
+            trainer.spend(200)
+            trainer.exit(code=0)
+        began = trainer.now - 100 * MS
+    assert [(each["check"], each["evidence"]["rank"]) for each in job.advise()] == [
+        ("straggler", 2)
+    ]
+
+
 @pytest.mark.parametrize(("period", "is_found"), [(20, True), (150, False)])
 def test_collections_count_by_their_total(job, period, is_found):
     trainer = job.start()
