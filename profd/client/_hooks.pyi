@@ -16,6 +16,9 @@ def catch_fatal_signals(offsets: tuple[int, ...], faulthandlers_signals: int, /)
     The second argument has a bit for each signal whose handler, if it is Python's, is faulthandler.
     """
 
+def precede_fatal_handlers() -> None:
+    """Catches SIGSEGV, SIGBUS and SIGFPE again, ahead of handlers that only report and die."""
+
 def addresses() -> tuple[int, int, int]:
     """Returns the addresses of the interpreter, its first thread state and the current one."""
 

@@ -154,8 +154,11 @@ static void ensure_signal_stack(void) {
     if (stack.ss_sp != MAP_FAILED) sigaltstack(&stack, NULL);
 }
 
+static const struct sigaction OURS = {.sa_sigaction = on_fatal_signal,
+                                      .sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK};
+static bool is_installed;
+
 PyObject *catch_fatal_signals(PyObject *Py_UNUSED(module), PyObject *args) {
-    static bool is_installed;
     unsigned long faulthandlers_signals;
     if (!PyArg_ParseTuple(args, "(nnnnnnnnn)k", &offsets.thread_link, &offsets.thread_frame,
                           &offsets.frame_previous, &offsets.frame_code, &offsets.frame_instruction,
@@ -165,15 +168,24 @@ PyObject *catch_fatal_signals(PyObject *Py_UNUSED(module), PyObject *args) {
     if (is_installed || !profd_core_fatal_signal) return Py_NewRef(Py_None);
     is_installed = true;
     ensure_signal_stack();
-    struct sigaction ours = {.sa_sigaction = on_fatal_signal,
-                             .sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK};
     for (size_t index = 0; index < sizeof FATAL_SIGNALS / sizeof *FATAL_SIGNALS; index++) {
         int number = FATAL_SIGNALS[index];
         if (sigaction(number, NULL, &previous[number])) continue;
         /* Any other handler may recover from the signal, as a JVM's does, and is left in charge. */
         void (*handler)(int) = previous[number].sa_handler;
         if (handler == SIG_DFL || (faulthandlers_signals >> number & 1 && is_in_python(handler)))
-            sigaction(number, &ours, NULL);
+            sigaction(number, &OURS, NULL);
+    }
+    return Py_NewRef(Py_None);
+}
+
+PyObject *precede_fatal_handlers(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    static const int REPLACED[] = {SIGSEGV, SIGBUS, SIGFPE};
+    for (size_t index = 0; is_installed && index < sizeof REPLACED / sizeof *REPLACED; index++) {
+        struct sigaction theirs;
+        int number = REPLACED[index];
+        if (sigaction(number, &OURS, &theirs) == 0 && theirs.sa_sigaction != on_fatal_signal)
+            previous[number] = theirs;
     }
     return Py_NewRef(Py_None);
 }

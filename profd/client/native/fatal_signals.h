@@ -3,7 +3,8 @@
 
 #include <Python.h>
 
-/* _hooks.catch_fatal_signals, which _hooks.pyi documents. */
+/* Functions of _hooks, which _hooks.pyi documents. */
 PyObject *catch_fatal_signals(PyObject *module, PyObject *args);
+PyObject *precede_fatal_handlers(PyObject *module, PyObject *none);
 
 #endif

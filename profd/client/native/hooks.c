@@ -131,6 +131,7 @@ static PyObject *connect_now(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(no
 static PyMethodDef functions[] = {
     {"listen", listen_to_audits, METH_VARARGS, NULL},
     {"catch_fatal_signals", catch_fatal_signals, METH_VARARGS, NULL},
+    {"precede_fatal_handlers", precede_fatal_handlers, METH_NOARGS, NULL},
     {"addresses", addresses, METH_NOARGS, NULL},
     {"declare_interpreter", declare_interpreter, METH_VARARGS, NULL},
     {"declare_source", declare_source, METH_VARARGS, NULL},

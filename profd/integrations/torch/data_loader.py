@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.utils import data
 
-from profd.client import _native
+from profd.client import _hooks, _native
 from profd.evidence import LOADER_START
 from profd.integrations.patching import API, Context, Feature, declare_fact, is_on
 from profd.integrations.torch import evaluation, gpu_time, rank, steps
@@ -41,7 +41,14 @@ def _around_fetch(*_: Any, **__: Any) -> Context | None:
     return _LOAD
 
 
+def _after_workers_handlers(_: None) -> None:
+    """PyTorch's have replaced profd's, and do not say on which line a worker crashed."""
+    _hooks.precede_fatal_handlers()
+
+
 def install(feature: Feature) -> None:
+    handlers = data._utils.signal_handling
+    feature.patch(handlers, "_set_worker_signal_handlers", on_result=_after_workers_handlers)
     feature.patch(data.dataloader._BaseDataLoaderIter, "__next__", _around_next, _after_next)
     feature.patch(data.DataLoader, "__iter__", _around_iter)
     feature.patch(data._utils.fetch._MapDatasetFetcher, "fetch", _around_fetch)

@@ -59,3 +59,9 @@ def test_collections_during_imports_are_left_out_until_the_first_step(run_torch)
 
 def test_cuda_synchronize_is_a_range(run_torch):
     assert run_torch("stalls").one("cuda.synchronize")["cat"] == "synchronize"
+
+
+def test_a_worker_that_crashes_leaves_its_stack(host):
+    trace = run_under_profctl(host, sys.executable, host.copy_program("pytorch/worker_crashes"))
+    (mark,) = trace.marks("fatal signal")
+    assert "decode_image" in str(mark["args"]["traceback"])
