@@ -86,6 +86,7 @@ python.extension_module(
   files(
     'profd/client/native/arguments.c',
     'profd/client/native/awaitable.c',
+    'profd/client/native/awaits.c',
     'profd/client/native/callers.c',
     'profd/client/native/fast_bound_methods.c',
     'profd/client/native/integrations.c',

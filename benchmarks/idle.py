@@ -16,7 +16,7 @@ _SECONDS_A_DAY = 86_400
 def measure(host):
     driver = nvml.Driver(nvml.build(host.root / "nvml"), host.root / "nvml.script")
     driver.play(("count", nvml.ALL, 8), ("noise", nvml.ALL, 1))
-    daemon = host.daemon(env=driver.environment, gpu_period="100ms")
+    daemon = host.daemon(env=driver.environment, gpu_period="100ms", watch=True)
     for _ in range(8):
         host.spawn(*command_of("idle_client")).reached()
     until(lambda: len(daemon.status()["gpus"]) == 8)

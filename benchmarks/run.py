@@ -14,6 +14,7 @@ from benchmarks import (
     night,
     ranges,
     sampler,
+    servers,
     throughput,
     training,
 )
@@ -28,6 +29,8 @@ PARTS = {
     "idle": idle.measure,
     "sampler": sampler.measure,
     "training": training.measure,
+    "servers": servers.measure,
+    "watcher": servers.measure_watcher,
     "analysis": analysis.measure,
     "night": night.measure,
     "hosts": hosts.measure,

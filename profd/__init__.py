@@ -25,7 +25,7 @@ tools.mirror_to_attached()
 
 TYPE_CHECKING = False  # spares every traced program the import of typing
 if TYPE_CHECKING:
-    from profd import aio
+    from profd import aio, asgi
     from profd import torch as torch
     from profd.analysis.notebook import load
     from profd.api import dump, set_config, start, status, stop
@@ -42,7 +42,7 @@ else:
     def __getattr__(name):
         from importlib import import_module
 
-        if name in ("aio", "torch"):
+        if name in ("aio", "asgi", "torch"):
             return import_module(f"profd.{name}")
         for module, names in _LAZY_NAMES.items():
             if name in names:
@@ -65,6 +65,7 @@ __all__ = [
     "Marker",
     "Task",
     "aio",
+    "asgi",
     "counter",
     "cuda_profiler_start",
     "cuda_profiler_stop",

@@ -7,6 +7,7 @@ import codecs
 import difflib
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -91,6 +92,20 @@ def _parse_address(value: object) -> str:
     return match[0]
 
 
+def _parse_command(value: object) -> str:
+    if isinstance(value, list) and all(isinstance(word, str) for word in value):
+        value = shlex.join(value)
+    if not isinstance(value, str) or "\0" in value:
+        raise ValueError("expected a command")
+    try:
+        words = shlex.split(value)
+    except ValueError:
+        raise ValueError("expected a command whose quotes are all closed") from None
+    if {"|", ">", ">>", "<", "&&", "||"} & set(words):
+        raise ValueError("no shell runs it, so put this in a script, or in sh -c '...'")
+    return value.strip()
+
+
 BOOLEAN = Kind(_parse_boolean)
 PATH = Kind(_parse_path, str)
 DURATION = Kind(units.parse_duration, units.format_duration)
@@ -105,6 +120,7 @@ class Setting:
     meaning: str  # shown in --help and in the docs
     per_program: bool = False  # each client may have a value of its own
     needs_restart: bool = False  # it cannot be changed in a running daemon
+    is_remote: bool = True  # it may be changed over the socket
 
 
 def _setting(default: Any, kind: Kind, meaning: str, **traits: bool) -> Any:
@@ -166,6 +182,13 @@ class Config:
     sample_rate: int = _setting(19, Kind(_parse_rate), "Stack samples a second")
     metrics_address: str = _setting(
         "", Kind(_parse_address), "HOST:PORT for Prometheus; empty for none", needs_restart=True
+    )
+    watch: bool = _setting(True, BOOLEAN, "Look for findings while recording")
+    on_finding: str = _setting(
+        "",
+        Kind(_parse_command),
+        "A command that gets each new finding as JSON on stdin",
+        is_remote=False,
     )
 
     profile_layers: bool = _program_flag(True, "Ranges of a model's layers and compiled regions")

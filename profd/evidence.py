@@ -10,12 +10,16 @@ EVALUATION = "evaluation"
 CHECKPOINT = "checkpoint"
 
 LOADER_START = "start DataLoader"  # the name of a range, which begins an epoch
+REQUEST = "request"  # the name of a server's range
+STREAMED = "streamed"  # an arg of that range, if the response came in parts
 
 # The name and category of marks.
 RECOMPILE_LIMIT = "recompile limit", COMPILE
 SKIPPED_UPDATE = "skipped update", "optimizer"
 THREAD_EXCEPTION = "thread exception", "exception"
 INPUT_SHAPES = "input shapes", "inputs"
+LOOP_STALL = "blocked loop", "event loop"
+AWAITING = "awaiting", "event loop"  # where a task waits from now on
 
 # The args of a step that say how much work it does.
 WORK_ARGS = ("samples", "tokens", "flops")
@@ -38,6 +42,7 @@ DISK_WRITE = "disk_write"
 RSS = "rss"
 PRIVATE_MEMORY = "private_memory"
 MEMORY_LIMIT = "memory_limit"
+LOOP_LAG = "loop_lag_ms"
 
 # Counters of the host.
 CPU_PRESSURE = "cpu_pressure"

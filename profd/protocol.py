@@ -121,6 +121,10 @@ class ListTraces(Request, tag="list_traces"):
     """Finishes the caller's current files, and gives the paths of all that it may read."""
 
 
+class ListFindings(Request, tag="list_findings"):
+    """Gives the `findings` of `status` alone, which is far cheaper."""
+
+
 class CommandExit(Request, tag="command_exit"):
     """Says how the command of `profctl run` ended: with a code, or minus a signal."""
 
@@ -136,7 +140,8 @@ class OpenTrace(Request, tag="open_trace"):
 
 # Every message that the daemon accepts.
 Inbound = (RangeStart | RangeStop | Mark | Counter | Step | ProcessInfo | Lost | Attach | Wake) | (
-    Start | Stop | Dump | Status | Stacks | Configure | ListTraces | OpenTrace | CommandExit
+    (Start | Stop | Dump | Status | Stacks | Configure)
+    | (ListTraces | ListFindings | OpenTrace | CommandExit)
 )
 
 

@@ -1,11 +1,14 @@
 """Stacks and their frames, as samples, tracebacks and call sites all use them."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from hashlib import blake2b
 from typing import NamedTuple
+
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[.\dt]*/|^<(?!string>|stdin>)")
 
 
 def _digest(text: str) -> str:
@@ -40,6 +43,11 @@ class Frame(NamedTuple):
     @property
     def file_name(self) -> str:
         return self.file.rpartition("/")[2]
+
+    @property
+    def is_in_library(self) -> bool:
+        """Whether it is in an installed package, or in Python itself."""
+        return bool(_LIBRARY.search(self.file))
 
     @property
     def is_in_integration(self) -> bool:

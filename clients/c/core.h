@@ -157,6 +157,8 @@ PROFD_EXPORT void
 profd_core_free_task_track(profd_track *track) __asm__("profd_core_free_task_lane");
 /* Returns the track's task number, or 0 for a thread's track. */
 PROFD_EXPORT uint32_t profd_core_task_of(const profd_track *track);
+/* Returns when a range last began or ended on the track, or 0 if none is open there. */
+PROFD_EXPORT uint64_t profd_core_busy_since(profd_track *track);
 
 /* Ranges */
 

@@ -169,6 +169,11 @@ static inline void end_range(profd_track *track, profd_handle range, uint64_t ti
 void profd_core_end(profd_track *track, profd_handle range) { end_range(track, range, 0); }
 void profd_core_end_at(profd_handle range, uint64_t time) { end_range(NULL, range, time); }
 
+uint64_t profd_core_busy_since(profd_track *track) {
+    struct session *session = existing_session();
+    return session && innermost_range(session, track) ? track->last_timestamp : 0;
+}
+
 profd_text profd_core_name_of(profd_handle range) {
     struct session *session = existing_session();
     if (!session || !is_open(session, range) || session->shared->slots[handle_slot(range)].hidden)

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
+from profd.analysis.by_arg import timings_by_value
 from profd.analysis.code_tree import code_rows
 from profd.diagnosis.account import ALL_PHASES, account
 from profd.diagnosis.job import QUERY, Job, jobs_in
 from profd.errors import UsageError
-from profd.events import STEP
+from profd.events import RESERVED_ARGS, STEP
 from profd.summaries.engine import QueryEngine
 from profd.summaries.names import Name
 from profd.summaries.reading.query import Query
@@ -22,7 +23,7 @@ from profd.trace.catalog import Catalog
 
 Row = dict[str, Any]
 Tree = dict[tuple[Any, ...], Row]  # rows, by their path from a root; a flat table has paths of one
-VIEWS = ("name", "op", "scope", "code", "rank", "step", "phase", "counter")
+VIEWS = ("name", "op", "scope", "code", "rank", "step", "phase", "counter", "arg:NAME")
 _TIMES = ("total", "self", "min", "max", "mean", "p50", "p90", "p99")
 # The choices of --sort, and the column that each means.
 _SORTS = {
@@ -60,7 +61,7 @@ class Request:
     limit: int | None = None
 
     def __post_init__(self) -> None:
-        if self.by not in VIEWS:
+        if self.by not in VIEWS and not self.arg:
             raise UsageError(f"there is no view by {self.by!r}; choose from {', '.join(VIEWS)}")
         if self.sort and self.sort not in (*self._sorts, *self._sorts.values()):
             choices = ", ".join(self._sorts)
@@ -69,7 +70,16 @@ class Request:
             raise UsageError("the limit cannot be negative; 0 shows all the rows")
 
     @property
+    def arg(self) -> str | None:
+        """The NAME of the view by arg."""
+        return self.by.removeprefix("arg:") if self.by.startswith("arg:") else None
+
+    @property
     def _sorts(self) -> dict[str, str]:
+        if self.arg:
+            return {
+                key: each for key, each in _SORTS.items() if key not in ("self", "gpu", "energy")
+            }
         return _SORTS_OF_VIEW.get(self.by, _SORTS)
 
     @property
@@ -233,6 +243,16 @@ def _by_step(engine: QueryEngine, request: Request) -> tuple[list[Row], int]:
     return shown, left_out
 
 
+def _by_arg(catalog: Catalog, arg: str, request: Request) -> tuple[list[Row], int]:
+    """Its rows have no self time, since a range's children need not have the arg."""
+    timings = timings_by_value(catalog, f"{arg}_" if arg in RESERVED_ARGS else arg)
+    rows: Tree = {
+        (number,): row_of(name, timing) | {"value": value, "self_ms": None}
+        for number, ((name, value), timing) in enumerate(sorted(timings.items()))
+    }
+    return _arranged(rows, request)
+
+
 def programs_jobs(engine: QueryEngine, summary: Summary) -> list[Job]:
     return [job for job in jobs_in(engine, summary) if job.group is not None]
 
@@ -255,6 +275,8 @@ def stats(engine: QueryEngine, request: Request) -> tuple[list[Row], int]:
     """Reads the summaries, and returns what `arrange` does."""
     if request.by == "step":
         return _by_step(engine, request)
+    if request.arg:
+        return _by_arg(engine.catalog, request.arg, request)
     summary = engine.summarize(request.query)
     if request.by == "phase":
         return by_phase(programs_jobs(engine, summary), request)

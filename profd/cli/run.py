@@ -2,6 +2,7 @@
 
 examples:
   profctl run --torch -- python train.py
+  profctl run --asgi -- uvicorn app:app
   profctl run --set gpu_period=50ms -o '{job}-{host}.json.gz' -- torchrun train.py
 """
 
@@ -9,6 +10,7 @@ import argparse
 import os
 import re
 import shlex
+import shutil
 import signal
 import time
 from contextlib import closing, nullcontext
@@ -16,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from profd import config, control, protocol
+from profd.cli.during_run import printing_findings
 from profd.cli.terminal import note
 from profd.client.tools import other_nvtx_tool
 from profd.errors import Error, UnresponsiveDaemonError, UsageError
@@ -31,9 +34,12 @@ from profd.units import about_duration
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "profctl run [--torch] [--set NAME=VALUE] [-o FILE] -- CMD..."
+    parser.usage = "profctl run [--torch] [--asgi] [--set NAME=VALUE] [-o FILE] -- CMD..."
     parser.add_argument(
         "--torch", action="store_true", help="record PyTorch's layers, steps and communication too"
+    )
+    parser.add_argument(
+        "--asgi", action="store_true", help="record each request of a uvicorn or Hypercorn server"
     )
     parser.add_argument(
         "--set",
@@ -59,6 +65,9 @@ def _split_settings(assignments: list[str]) -> tuple[dict[str, str], dict[str, A
     for_daemon = {
         name: value for name, value in parsed.items() if not config.SETTINGS[name].per_program
     }
+    for program in shlex.split(for_daemon.get("on_finding", ""))[:1]:
+        if not shutil.which(program):
+            raise UsageError(f"--set on_finding: {program} is not found, or is not executable")
     variables = variables_for({k: v for k, v in given.items() if k not in for_daemon})
     _, errors = config.read_environment(variables)
     if errors:
@@ -69,14 +78,14 @@ def _split_settings(assignments: list[str]) -> tuple[dict[str, str], dict[str, A
     return variables, for_daemon
 
 
-def _recording_daemon() -> Path | None:
-    """Returns the socket of the running daemon, if there is one and it is recording."""
+def _recording_daemon() -> tuple[Path | None, bool]:
+    """Returns the socket of a daemon that is recording, if any, and whether it has a watcher."""
     try:
         with control.Daemon() as daemon:
             status = daemon.ask(protocol.Status(), control.PING_TIMEOUT)
     except Error:
-        return None
-    return daemon.path if status["recording"] else None
+        return None, False
+    return daemon.path if status["recording"] else None, "findings" in status
 
 
 def _output_path(template: str, job: str) -> Path:
@@ -142,7 +151,7 @@ def run(arguments: argparse.Namespace) -> None:
         note(f"NVTX ranges will go to {tool}, not to profd: NVTX_INJECTION64_PATH is set")
     output = _output_path(arguments.output, job) if arguments.output else None
 
-    socket = None if for_daemon else _recording_daemon()
+    socket, has_watcher = (None, False) if for_daemon else _recording_daemon()
     private = None
     if not socket:
         try:
@@ -152,12 +161,16 @@ def run(arguments: argparse.Namespace) -> None:
         except (Error, OSError) as error:
             note(f"{error}; running the command without recording it")
             child.exit_like(child.run(command, environment))
-        socket = private.socket
+        socket, has_watcher = private.socket, True
 
     with closing(private) if private else nullcontext():
         began = time.time_ns()
         began_monotonic = time.monotonic()
-        code = child.run(command, recording_environment(environment, socket, job, arguments.torch))
+        environment = recording_environment(
+            environment, socket, job, arguments.torch, arguments.asgi
+        )
+        with printing_findings(socket, job, began / 1e9) if has_watcher else nullcontext():
+            code = child.run(command, environment)
         note(f"job {job} {_outcome(code, time.monotonic() - began_monotonic)}")
         is_complete = _finish_recording(socket, private, job, code, began, output)
     if output and not is_complete and code == 0:

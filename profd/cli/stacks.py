@@ -1,6 +1,7 @@
 """Show where every thread of every client is now, even one that is deadlocked or stopped.
 
-Threads with the same stack are shown together, the rarest first.
+Threads with the same stack are shown together, the rarest first. Below an event loop's stack
+is what its tasks with open ranges await.
 
 examples:
   profctl stacks --job 4711
@@ -21,6 +22,7 @@ from profd.text import count, printable
 from profd.units import about_duration
 
 _MAX_LISTED = 8  # names in a list, or lines of ranges for one stack
+_MAX_LIBRARY_FRAMES = 4  # of a task that runs none of the user's code
 _MAX_RANGES = 12  # on one line; those in the middle are left out
 
 Thread = dict[str, Any]  # one entry of the daemon's reply
@@ -86,6 +88,25 @@ def _range_lines(threads: list[Thread]) -> Iterator[str]:
         yield f"and more: {sum(t['open_count'] for t in threads):,} ranges are open in all"
 
 
+def _await_lines(threads: list[Thread]) -> Iterator[str]:
+    """Yields the stack of each place at which tasks wait, the rarest first."""
+    alike: defaultdict[Frames, list[str]] = defaultdict(list)
+    for thread in threads:
+        innermost = dict(zip(thread.get("range_tasks", ()), thread["ranges"], strict=False))
+        for each in thread.get("awaits", ()):  # an older daemon has none
+            frames = tuple(Frame(**frame) for frame in each["frames"])
+            alike[frames].append(innermost[each["task"]])
+    for frames, names in sorted(alike.items(), key=lambda item: len(item[1]))[:_MAX_LISTED]:
+        verb = "awaits" if len(names) == 1 else "await"
+        yield f"{count(len(names), 'task')} in {_list_of(names)} {verb} at:"
+        # The server's and the framework's outer frames are the same in every task.
+        own = (depth for depth, frame in enumerate(frames) if not frame.is_in_library)
+        first = next(own, max(len(frames) - _MAX_LIBRARY_FRAMES, 0))
+        yield from (f"  {line}" for line in _frame_lines(frames[first:], ()))
+    if len(alike) > _MAX_LISTED:
+        yield f"and tasks at {len(alike) - _MAX_LISTED:,} more places; --json has them"
+
+
 def _frame_lines(frames: Frames, usual: Frames) -> Iterator[str]:
     """Yields a stack, with recursion folded, and points out where it leaves the usual stack."""
     pairs = enumerate(itertools.zip_longest(frames, usual))
@@ -142,6 +163,7 @@ def _lines(threads: list[Thread]) -> Iterator[str]:
         yield from (f"    no Python stack: {problem}" for problem in problems)
         if not frames and not problems:
             yield "    not in Python"
+        yield from (f"  {line}" for line in _await_lines(alike))
 
 
 def run(arguments: argparse.Namespace) -> None:

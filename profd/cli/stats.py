@@ -4,6 +4,7 @@ examples:
   profctl stats --last 10m
   profctl stats job:4711 --by scope --limit 100
   profctl stats job:4711 --by phase
+  profctl stats --last 1h --by arg:route --sort p99
   profctl stats trace.json.gz --name attn --sort p99 --format csv
 """
 
@@ -12,6 +13,7 @@ import sys
 from collections.abc import Callable
 from operator import itemgetter
 
+from profd.analysis.by_arg import MAX_VALUES, OTHER_VALUES
 from profd.analysis.stats import (
     VIEWS,
     Request,
@@ -55,7 +57,9 @@ _MISSING_BY_VIEW = {
 
 def configure(parser: argparse.ArgumentParser) -> None:
     traces.add_arguments(parser)
-    parser.add_argument("--by", choices=VIEWS, default="name", help="what a row is")
+    parser.add_argument(
+        "--by", default="name", metavar="VIEW", help=f"what a row is: {', '.join(VIEWS)}"
+    )
     parser.add_argument(
         "--sort",
         metavar="S",
@@ -107,6 +111,8 @@ def _counter_cell(key: str) -> Callable[[Row], object]:
 def _title(row: Row) -> str:
     name = f"{row['domain']}: {row['name']}" if row.get("domain") else row["name"]
     name = title_of(name, row["category"])
+    if "value" in row:
+        name += f"  {row['value']}"
     if ranges := row.get("ranges"):
         name += f"  [{', '.join(ranges[:2])}{', …' * (len(ranges) > 2)}]"
     return str("  " * row.get("depth", 0) + name)
@@ -137,7 +143,10 @@ def _columns(rows: list[Row], by: str, is_narrow: bool, sorted_by: str) -> _Colu
     spread = ["min", "p50", "p90", "p99", "max"]
     if is_narrow or by == "scope":
         spread = [key for key in spread if key == "p99" or f"{key}_ms" == sorted_by]
-    columns |= {"COUNT": _integer_cell("count")} | _time_columns("total", "self", "mean", *spread)
+    columns["COUNT"] = _integer_cell("count")
+    if "value" in rows[0]:
+        return columns | _time_columns("total", "mean", *spread) | {"NAME AND VALUE": _title}
+    columns |= _time_columns("total", "self", "mean", *spread)
     if any(row.get("parameters") for row in rows):
         columns["PARAMS"] = _integer_cell("parameters")
     if any(row["gpu_note"] or row["gpu_utilization"] is not None for row in rows):
@@ -186,6 +195,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not rows:
         missing = _MISSING_BY_VIEW.get(request.by, "ranges; `--by code` shows the samples")
         missing = missing.format(with_torch=", as does `profctl run --torch`" * (not has_torch))
+        missing = f"range with the arg {request.arg!r}" if request.arg else missing
         note(
             f"no name holds {request.name!r}" if request.name else f"these traces have no {missing}"
         )
@@ -195,5 +205,7 @@ def run(arguments: argparse.Namespace) -> None:
         note(f"{count(more, 'more row')}; --limit 0 shows all")
     if any(row["name"] == OTHER_NAMES.name for row in rows):
         note(f"there are too many names to keep: the smallest count as {OTHER_NAMES.name}")
+    if any(row.get("value") == OTHER_VALUES for row in rows):
+        note(f"a name has over {MAX_VALUES:,} values: the smallest count as {OTHER_VALUES}")
     if lost:
         note(f"these traces lost {count(lost, 'event')}; `profctl advise` says why")

@@ -11,11 +11,12 @@ from typing import Any
 
 from profd import control, protocol
 from profd.cli.terminal import print_table
-from profd.text import count, local_time, printable
+from profd.text import count, finding_line, local_time, printable
 from profd.units import about_duration, about_size
 
 GPU_HEADING = ["GPU", "NAME", "BUSY", "MEMORY", "POWER", "TEMP", "NOT CONNECTED"]
 _MAX_RANGES_SHOWN = 4  # for each client
+_MAX_FINDINGS_SHOWN = 10
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -73,6 +74,20 @@ def sampling_problems(status: dict[str, Any]) -> list[str]:
     return texts
 
 
+def finding_lines(status: dict[str, Any]) -> list[str]:
+    """The active ones come first. An older daemon has none."""
+    return [
+        f"{local_time(int(each['reported_at']))} {finding_line(each)}"
+        for each in status.get("findings", [])[:_MAX_FINDINGS_SHOWN]
+    ]
+
+
+def _no_findings(status: dict[str, Any]) -> list[str]:
+    if "watching" not in status:
+        return []
+    return ["none" if status["watching"] else "none; the watcher needs watch and continuous_dump"]
+
+
 def _describe_files(files: dict[str, Any]) -> str:
     text = "none finished yet" if "folder" in files else "none"
     if files["files"]:
@@ -101,6 +116,7 @@ def _summary_lines(status: dict[str, Any]) -> list[tuple[str, str]]:
         ("Sampler", describe_sampler(sampler)),
         *(("Sampler", text) for text in sampling_problems(status)),
         ("Clients", str(len(status["clients"]))),
+        *(("Finding", text) for text in finding_lines(status) or _no_findings(status)),
         *(("Lost", loss) for loss in losses or ["nothing"]),
         *(("Problem", text) for text in filter(None, [*problems, *failures, *warnings])),
     ]

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from profd import control, protocol
-from profd.cli.status import GPU_HEADING, gpu_row
+from profd.cli.status import GPU_HEADING, finding_lines, gpu_row
 from profd.cli.terminal import table_lines, truncate
 from profd.errors import Error
 from profd.gpu_names import LAUNCH_TIME_NOTE
@@ -41,6 +41,8 @@ def _status(job: str | None) -> _Json:
     with control.Daemon() as daemon:
         status = daemon.ask(protocol.Status(activity=True), control.QUICK_TIMEOUT)
     status["clients"] = [each for each in status["clients"] if job in (None, each["job"])]
+    findings = (each for each in status.get("findings", []) if each["active"])
+    status["findings"] = [each for each in findings if job in (None, each["evidence"]["job"])]
     if any("activity" not in each for each in status["clients"]):
         raise Error(f"the daemon is profd {status['version']}, which has no live view: restart it")
     return status
@@ -90,6 +92,7 @@ def _screen(status: _Json, width: int | None, height: int) -> list[str]:
     ]
     heading = ["PID", "RANK", "CPU", "MEMORY", "STEPS/S", "STEP", "JOB", "CLIENT"]
     tables: list[_Table] = [
+        (["FINDINGS"], [[line] for line in finding_lines(status)], range(0)),
         (GPU_HEADING, list(map(gpu_row, status["gpus"])), range(2, 6)),
         (heading, list(map(_client_row, clients)), range(6)),
         (["BUSY", "CALLS/S", "MEAN", "PID", "HOTTEST RANGES"], _hottest_rows(clients), range(4)),

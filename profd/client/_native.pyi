@@ -1,8 +1,10 @@
 """The Python binding of the recording core. It is built from native/."""
 
+from asyncio import Task
 from collections.abc import Awaitable, Callable, Mapping
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, SupportsFloat, TypeAlias, TypedDict, TypeVar, final
+from weakref import ref
 
 from typing_extensions import Self, Unpack
 
@@ -122,3 +124,12 @@ def count_lost_gpu_time() -> None:
 
 def gc_callback(phase: str, info: dict[str, int], /) -> None:
     """Records garbage collections as ranges, once it is added to `gc.callbacks`."""
+
+def tasks_to_look_at() -> list[ref[Task[Any]]]:
+    """Of this thread's tasks that have a range open, the few that were seen longest ago."""
+
+def mark_await(task: Task[Any], frames: list[FrameType], now: int, /) -> None:
+    """Records where one of those waits, outermost frame first, unless a recent mark says so."""
+
+def callback_count() -> int:
+    """A number that grows by one with each callback that this thread's event loop runs."""

@@ -21,8 +21,11 @@ from profd.daemon.ingest.client import Client
 from profd.daemon.ingest.registry import ClientRegistry
 from profd.daemon.ingest.shared_memory.known_rings import RingState, RingStateFile
 from profd.daemon.observers.activity import ActivityObserver
+from profd.daemon.observers.awaits import AwaitsObserver
+from profd.daemon.observers.findings import Findings
 from profd.daemon.observers.histograms import Histograms
 from profd.daemon.observers.observer import BatchObserver
+from profd.daemon.observers.progress import ProgressObserver
 from profd.daemon.recording.recorder import Recorder
 from profd.daemon.recording.runner import RecorderRunner
 from profd.daemon.recording.storage import Storage
@@ -34,6 +37,7 @@ from profd.daemon.server.server import Server
 from profd.daemon.server.status import status_line
 from profd.daemon.settings import Settings
 from profd.daemon.systemd import Systemd
+from profd.daemon.watching.watcher import Watcher
 from profd.errors import Error
 from profd.sources.data_source import DataSource
 from profd.sources.gauges import Gauges
@@ -69,8 +73,10 @@ class Service:
         self._access = access = Access(settings.system)
         access.admin_gid = group_id(config.admin_group) if access.system else None
 
-        activity = ActivityObserver()
-        observers: list[BatchObserver] = [activity, *self._serve_metrics(config.metrics_address)]
+        activity, awaits, progress = ActivityObserver(), AwaitsObserver(), ProgressObserver()
+        findings = Findings()
+        observers: list[BatchObserver] = [activity, awaits, progress]
+        observers += self._serve_metrics(config.metrics_address, progress, findings)
 
         self._storage = Storage(config, access, private, must_work=not systemd.is_activated)
         ring_state_file = RingStateFile(self._storage.path)
@@ -104,8 +110,12 @@ class Service:
             self._gpus,
             samples.sampler,
             activity,
+            awaits,
+            findings,
             self._problems,
         )
+        self._watcher = Watcher(self._context, progress, tasks)
+        self._storage.summarizer.on_built = self._watcher.note_summary
         self._server = Server(listener, self._context, quota, systemd, systemd.is_activated, tasks)
         for gone, why in self._registry.adopt_inherited_rings():
             self._recorder.note_vanished(gone.owner, gone.process, why)
@@ -123,6 +133,7 @@ class Service:
         for source in self._sources:
             self._tasks.start_soon(source.run)
         self._tasks.start_soon(self._runner.run)
+        self._tasks.start_soon(self._watcher.run)
         self._storage.summarizer.start()
         state = "recording" if self._recorder.recording else "not recording until `profctl start`"
         log.info("listening on %s; %s", self.config.socket, state)
@@ -162,6 +173,7 @@ class Service:
         await self._timed_captures.end_all()
         await self._server.drain()
         await self._runner.call_and_publish(self._recorder.close)
+        await self._watcher.finish()
         # This blocks the loop, so that the recorder begins no new file meanwhile.
         self._storage.summarizer.wait(even_for_small_traces=not self._storage.is_private)
         self._storage.summarizer.close()
@@ -208,11 +220,14 @@ class Service:
         self._storage.repair(unfinished)
         return state
 
-    def _serve_metrics(self, address: str) -> list[BatchObserver]:
+    def _serve_metrics(
+        self, address: str, progress: ProgressObserver, findings: Findings
+    ) -> list[BatchObserver]:
         """Starts serving /metrics, if there is an address. Returns the observers that it needs."""
         if not address:
             return []
-        from profd.daemon.observers import metrics  # most daemons never load Prometheus's library
+        # Most daemons never load Prometheus's library.
+        from profd.daemon.observers import job_metrics, metrics
 
         try:
             listener = metrics.listen(address)
@@ -231,7 +246,8 @@ class Service:
             )
 
         async def serve() -> None:
-            await metrics.serve(listener, totals, self._gpus, histograms)
+            jobs = job_metrics.JobMetrics(lambda: self._registry.clients, progress, findings)
+            await metrics.serve(listener, totals, self._gpus, histograms, jobs)
 
         histograms = Histograms()
         self._tasks.start_soon(serve)

@@ -24,8 +24,13 @@ class Settings:
         """Changes all of these settings, or raises UsageError and changes none."""
         parsed = config.parse(values)
         for name, value in parsed.items():
+            file = self._sources.file() or config.default_file(self._sources.system)
+            if not SETTINGS[name].is_remote:
+                raise UsageError(
+                    f"{name} runs a command, so it cannot be set over the socket; set it in {file} "
+                    "and reload"
+                )
             if SETTINGS[name].needs_restart and value != getattr(self.current, name):
-                file = self._sources.file() or config.default_file(self._sources.system)
                 raise UsageError(
                     f"{name} cannot change while the daemon runs; set it in {file} and restart"
                 )

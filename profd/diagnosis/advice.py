@@ -7,12 +7,14 @@ from profd.diagnosis import detect
 from profd.diagnosis.checks import (
     compilation,
     crashes,
+    event_loop,
     expensive,
     gpus,
     hangs,
     losses,
     memory,
     phases,
+    requests,
     starvation,
     steps,
     stragglers,
@@ -29,11 +31,13 @@ CHECKS = (
     *("hang", "crash", "slowdown", "recompilation", "cpu_starved", "throttling", "straggler"),
     *("input_bound", "slow_step", "slow_start", "skipped_updates", "communication"),
     *("launch_bound", "gpu_idle", "expensive_operation", "memory_growth", "data_loss"),
+    "blocked_loop",
 )
 
 # Causes come before what they may explain.
 _IN_ORDER: tuple[Callable[[Job], Iterator[Finding]], ...] = (
     *(hangs.hang, losses.vanished, crashes.crash, gpus.gpu_faults),
+    *(event_loop.blocked_loop, requests.slower_requests, requests.slow_requests),
     *(compilation.recompilation, steps.slowdown, starvation.cpu_starved, gpus.throttling),
     *(stragglers.straggler, waiting.input_bound, phases.garbage_collection, phases.planned_work),
     *(steps.slow_step, phases.slow_start, updates.skipped_updates, waiting.communication),
@@ -41,7 +45,10 @@ _IN_ORDER: tuple[Callable[[Job], Iterator[Finding]], ...] = (
     *(memory.memory_growth, losses.data_loss),
 )
 
-_STALLS = {"recompilation", "cpu_starved", "straggler", "input_bound", "slowdown", "slow_step"}
+_STALLS = {
+    *("recompilation", "cpu_starved", "straggler", "input_bound", "slowdown", "slow_step"),
+    "blocked_loop",
+}
 # A finding is left out if earlier ones of these checks cost at least half as much as it does.
 _EXPLAINED_BY = {
     "straggler": {"recompilation", "cpu_starved", "throttling", "slowdown"},

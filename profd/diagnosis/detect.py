@@ -6,18 +6,23 @@ A step's time here leaves out evaluation, checkpoints and compilation, which are
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from profd.diagnosis.wording import SECOND
 from profd.summaries.names import is_step_like
-from profd.summaries.reading.loops import Iteration, Loop
+from profd.summaries.reading.loops import MIN_NORMAL_SHARE, Iteration, Loop
 from profd.summaries.tables import Floats, Integers, Table, run_starts
+from profd.summaries.timing import Timing
 
 _SPIKE_FACTOR = 3  # times the usual step
 _MIN_SPIKE = SECOND // 4  # beyond the usual step
 _MIN_STEPS_FOR_A_SPIKE = 5
+_SLOW_REQUEST_FACTOR = 4  # times the p95 of the normal ones
+_MIN_SLOW_REQUEST = 0.4 * SECOND  # beyond that p95
+_BUCKET_ERROR = 0.99  # a duration in a histogram is at least this share of its bucket's middle
 _MIN_RECURRENCES = 3
 _MIN_INEXACT_RECURRENCES = 5  # fewer would often look regular by chance
 _MAX_IRREGULARITY = 0.25  # of the gaps between recurring spikes, as a share of their median
@@ -46,12 +51,43 @@ def excess_of(step: Iteration) -> float:
     return step.figures["training"] - step.figures["gc"] - step.usual
 
 
+class Tail(NamedTuple):
+    """The slow ones among a server's requests. Times are ns."""
+
+    shortest: float
+    normal: float  # the median of the others
+    calls: int
+    cost: float
+
+
+def slow_tail(timing: Timing) -> Tail | None:
+    """Finds the largest group of requests that all took far longer than the p95 of the rest.
+
+    The slow ones are no part of that p95, so more of them cannot hide one another.
+    """
+    durations, faster = timing.durations(), 0
+    for index, (duration, calls) in enumerate(durations):
+        is_enough = faster >= max(MIN_NORMAL_SHARE * timing.count, _MIN_STEPS_FOR_A_SPIKE - 1)
+        if is_enough and duration >= _MIN_SLOW_REQUEST:
+            high = timing.nth(math.ceil(0.95 * faster))
+            if duration >= max(_SLOW_REQUEST_FACTOR * high, high + _MIN_SLOW_REQUEST):
+                normal = timing.nth((faster + 1) // 2)
+                cost = sum((each - normal) * n for each, n in durations[index:])
+                return Tail(_BUCKET_ERROR * duration, normal, timing.count - faster, cost)
+        faster += calls
+    return None
+
+
 def spikes(loop: Loop) -> list[Iteration]:
     """Returns the steps that took far longer than those around them, in order."""
     timing = loop.timing
     if timing.count < _MIN_STEPS_FOR_A_SPIKE:
         return []
-    # Where durations vary by nature, as a server's requests do, only the far tail is news.
+    if loop.is_of_requests:
+        tail = slow_tail(timing)
+        slow = (each for each in loop.slowest if tail and each.duration >= tail.shortest)
+        return [each._replace(usual=tail.normal) for each in slow if tail]
+    # Where durations may vary by nature, only the far tail is news.
     high = (
         timing.quantile(0.75) if is_step_like(loop.name) else timing.nth(int(0.95 * timing.count))
     )

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from profd.stacks import NOT_SAMPLED, TORN, Frame, Stack
 
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[.\dt]*/|^<(?!string>|stdin>)")
 _GENERATED = re.compile(r"torchinductor|/triton/cache/|/\.triton/|^<frozen |^<eval_with_key>")
 # Functions of a library that only pass a call on.
 _WRAPPER = re.compile(
@@ -23,13 +22,13 @@ def is_plumbing(frame: Frame) -> bool:
     """Whether it is never worth naming: a wrapper, profd's own, or generated code."""
     if frame.is_in_integration or frame.file_name == "contextlib.py":
         return True
-    is_wrapper = _LIBRARY.search(frame.file) and _WRAPPER.search(frame.function)
+    is_wrapper = frame.is_in_library and _WRAPPER.search(frame.function)
     return bool(is_wrapper or _GENERATED.search(frame.file))
 
 
 def is_own(frame: Frame) -> bool:
     """Whether it is a line of the user's, and not of an installed package."""
-    return frame.line is not None and not (_LIBRARY.search(frame.file) or is_plumbing(frame))
+    return frame.line is not None and not (frame.is_in_library or is_plumbing(frame))
 
 
 def is_workers_start(frame: Frame) -> bool:

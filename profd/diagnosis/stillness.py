@@ -19,7 +19,7 @@ _POLLING_LINES = 2  # between a loop's sleep and its test
 
 class Stillness(NamedTuple):
     pid: int
-    stack: Stack  # its main thread's last
+    stack: Stack  # the thread's last
     since: int
     until: int
 
@@ -48,8 +48,8 @@ def _is_the_same_place(last: list[Frame], other: list[Frame]) -> bool:
     return frame[:2] == its[:2] and abs((frame.line or 0) - (its.line or 0)) <= _POLLING_LINES
 
 
-def stillness_of(job: Job, pid: int) -> Stillness | None:
-    thread = pid, job.main_tid(pid)
+def stillness_of(job: Job, pid: int, tid: int | None = None) -> Stillness | None:
+    thread = pid, tid or job.main_tid(pid)
     if not (seen := job.summary.processes[pid].last_samples.get(thread[1])):
         return None
     last, since = lines_of(seen.stack), job.lifetime(pid)[0]

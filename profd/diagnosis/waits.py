@@ -21,6 +21,7 @@ from profd.stacks import Frame, Stack
 from profd.summaries.building.options import Options
 from profd.summaries.reading.processes import LastSample
 from profd.summaries.reading.summary import Sampled
+from profd.summaries.servers import callback_in
 from profd.summaries.tables import Window
 
 # The files in which Python waits for another thread or process.
@@ -34,7 +35,7 @@ _FOR_AN_EXIT = re.compile(
     r"/(subprocess|popen_fork|multiprocessing/spawn)\.py$|/distributed/elastic/"
 )
 _QUEUES = re.compile(r"/queue\.py$|/multiprocessing/(queues|connection)\.py$")
-_EVENT_LOOP_FILES = ("selectors.py", "socketserver.py", "runners.py")
+_EVENT_LOOP_FILES = ("selectors.py", "socketserver.py")
 _MAX_PRODUCERS = 64  # processes whose samples are read
 _MAX_NAMED_THREADS = 2
 _MIN_STARVED_SHARE = 0.4  # of a worker's time, without a core
@@ -91,9 +92,8 @@ def is_idle_worker(stack: Stack) -> bool:
 
 def is_in_event_loop(stack: Stack) -> bool:
     """A server with nothing to do is there. A wait for another process has a selector too."""
-    return lines_of(stack)[-1].file_name in _EVENT_LOOP_FILES and not _has_file(
-        stack, _FOR_A_PROCESS
-    )
+    is_selecting = lines_of(stack)[-1].file_name in _EVENT_LOOP_FILES
+    return not callback_in(stack) or (is_selecting and not _has_file(stack, _FOR_A_PROCESS))
 
 
 def is_blocked(seen: LastSample) -> bool:

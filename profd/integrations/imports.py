@@ -16,14 +16,19 @@ class _Finder:
 
     def __init__(self) -> None:
         self.callbacks: dict[str, Callable[[ModuleType], None]] = {}  # by the module's name
+        self._searching: set[str] = set()  # another finder may ask all the others, as this one does
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self.callbacks:
+        if name not in self.callbacks or name in self._searching:
             return None
         finders = [f for f in sys.meta_path if f is not self and hasattr(f, "find_spec")]
-        spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        self._searching.add(name)
+        try:
+            spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
+        finally:
+            self._searching.discard(name)
         if spec and isinstance(spec.loader, SourceFileLoader):  # which serves this module alone
             loader: Any = spec.loader
 

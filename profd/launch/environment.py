@@ -40,7 +40,7 @@ def variables_for(settings: Mapping[str, str]) -> dict[str, str]:
 
 
 def recording_environment(
-    base: Mapping[str, str], socket: Path, job: str, torch: bool = False
+    base: Mapping[str, str], socket: Path, job: str, torch: bool = False, asgi: bool = False
 ) -> dict[str, str]:
     """Returns `base` with what Python, Perl and NVTX programs need to record to `socket`.
 
@@ -51,6 +51,7 @@ def recording_environment(
     return {
         **base,
         **({"_PROFD_TORCH": "1"} if torch else {}),
+        **({"_PROFD_ASGI": "1"} if asgi else {}),
         "PROFD_SOCKET": str(socket.absolute()),
         "PROFD_JOB": job,
         "PYTHONPATH": os.pathsep.join([startup, *(entry for entry in others if entry != startup)]),

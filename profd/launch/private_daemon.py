@@ -23,8 +23,8 @@ _KILL_TIMEOUT = 0.5  # seconds
 _FOLDER_PREFIX = "profd-run-"
 
 
-def _command(socket: Path, settings: Mapping[str, Any]) -> list[str]:
-    """Returns the daemon's command line, with every setting as a flag.
+def _command(socket: Path, settings: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
+    """Returns the daemon's command line, with the settings as flags, and its environment.
 
     The settings are loaded here, where a relative path still means what the user meant.
     """
@@ -35,8 +35,12 @@ def _command(socket: Path, settings: Mapping[str, Any]) -> list[str]:
         "autostart": True,
         "metrics_address": "",
     }
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("PROFD_")}
+    if shown["on_finding"]:  # it may hold a secret, and anyone can read a command line
+        environment["PROFD_ON_FINDING"] = str(shown.pop("on_finding"))
+        environment["_PROFD_HOOK_FOLDER"] = os.getcwd()
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in shown.items()]
-    return [sys.executable, "-m", "profd.daemon.main", "--user", "--private", *flags]
+    return [sys.executable, "-m", "profd.daemon.main", "--user", "--private", *flags], environment
 
 
 def own_private_sockets() -> list[Path]:
@@ -71,13 +75,14 @@ class PrivateDaemon:
         self.socket = Path(self._folder) / "profd.sock"
         with ExitStack() as on_failure:
             on_failure.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            command, environment = _command(self.socket, settings)
             self._process = subprocess.Popen(
-                _command(self.socket, settings),
+                command,
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 cwd="/",
-                env={k: v for k, v in os.environ.items() if not k.startswith("PROFD_")},
+                env=environment,
                 start_new_session=True,  # so that Ctrl-Z does not suspend it
             )
             on_failure.callback(self.kill)

@@ -33,8 +33,16 @@ _MAX_STEPS = 20_000  # rows of one loop; an hour of steps that take 180 ms
 _MAX_STEPS_IN_ALL = 400_000  # rows, which many processes share
 _MAX_COLLECTIVES = 2048  # rows of one channel
 _SAMPLE_PERIOD = 600 * 10**9  # ns; the samples of one stack in this time make one row
-_COPIED = ("names", "scopes", "phases", "waits", "gpu_work", "launches", "gpus", "channels")
-_WITH_STACKS = {"names": "call_site", "samples": "stack", "last_samples": "stack", "marks": "stack"}
+_COPIED = (
+    *("names", "scopes", "phases", "waits", "gpu_work", "launches", "gpus", "channels"),
+    *("last_samples", "marks", "stalls"),
+)
+# The columns that refer to stacks, by their tables.
+_STACK_COLUMNS = (
+    *((table, "stack") for table in ("samples", "last_samples", "marks", "stalls")),
+    ("stalls", "other_stack"),
+    ("names", "call_site"),
+)
 
 
 def compact(summaries: list[tuple[StoredSummary, bytes]], scratch_parent: Path) -> bytes:
@@ -70,7 +78,7 @@ def compact(summaries: list[tuple[StoredSummary, bytes]], scratch_parent: Path) 
         _group_collectives(merge, tables)
         if length(table := merge.table(f"{merge.counters} ORDER BY process, name, start, stop")):
             tables.add_table("counters", counters.group_by_time(table))
-        used = " UNION ".join(f"SELECT {c} FROM ({queries[t]})" for t, c in _WITH_STACKS.items())
+        used = " UNION ".join(f"SELECT {c} FROM ({queries[t]})" for t, c in _STACK_COLUMNS)
         write_code(tables, list(merge.stacks({id for (id,) in merge.rows(used)}).values()))
 
         built = tables.tables()
@@ -86,7 +94,7 @@ def compact(summaries: list[tuple[StoredSummary, bytes]], scratch_parent: Path) 
 
 def _queries(merge: Merge) -> dict[str, str]:
     """For the tables that SQL alone can reduce. Their order makes them compress better."""
-    return {table: getattr(merge, table) for table in (*_COPIED, "last_samples", "marks")} | {
+    return {table: getattr(merge, table) for table in _COPIED} | {
         "ranges": f"""
             SELECT process, scope, {range_totals()} FROM ({merge.ranges})
             GROUP BY ALL ORDER BY process, scope""",

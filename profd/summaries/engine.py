@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 _MAX_KEPT_WINDOWS = 2  # whose events stay in memory: a finding compares two, several times
 _OF_A_FEW_PROCESSES = Query(code=True, by_thread=True)
 
+Events = list[tuple[TraceFile, list[Batch]]]  # add a file's `shift` to the times in its batches
+
 
 class QueryEngine:
     """Get one from `open_engine`."""
@@ -43,7 +45,7 @@ class QueryEngine:
         self.notes: list[str] = []  # what has been said of the answers' limits
         self._store = store
         self._with_source = with_source
-        self._events: dict[tuple[frozenset[int], Window], list[tuple[TraceFile, list[Batch]]]] = {}
+        self._events: dict[tuple[frozenset[int], Window], Events] = {}
 
     def summarize(self, query: Query) -> Summary:
         """Answers a query about the whole selection."""
@@ -112,21 +114,27 @@ class QueryEngine:
         query = replace(_OF_A_FEW_PROCESSES, scopes=False)
         return self._read(catalog, query, Windows(windows, windows))
 
-    def focus(self, pids: Collection[int], options: Options) -> Summary:
-        """Summarizes a few processes in the options' window, from the traces that overlap it."""
-        window = options.window
+    def events_of(self, pids: Collection[int], window: Window) -> Events:
+        """Reads a few processes' events from the traces. Some may lie outside the window."""
         key = frozenset(pids), window
-        with open_loader() as loader:
-            if key not in self._events:
-                if len(self._events) >= _MAX_KEPT_WINDOWS:
-                    del self._events[next(iter(self._events))]
+        if key not in self._events:
+            if len(self._events) >= _MAX_KEPT_WINDOWS:
+                del self._events[next(iter(self._events))]
+            with open_loader() as loader:
                 self._events[key] = [
                     (file, list(read_batches(loader, file, on_clock_of(file, window))))
                     for file in self._files_of(pids, window)
                     if file.has_detail
                 ]
+        return self._events[key]
+
+    def focus(self, pids: Collection[int], options: Options) -> Summary:
+        """Summarizes a few processes in the options' window, from the traces that overlap it."""
+        window = options.window
+        events = self.events_of(pids, window)
+        with open_loader() as loader:
             parts = []
-            for file, batches in self._events[key]:
+            for file, batches in events:
                 own = replace(options, window=(window[0] - file.shift, window[1] - file.shift))
                 data = to_parquet(loader.database, loader.scratch, summary_of(file, batches, own))
                 parts.append(Part(*self._store.write(data), [file]))

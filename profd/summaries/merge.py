@@ -265,6 +265,11 @@ class Merge:
         return f"SELECT * EXCLUDE (part, since, until) FROM ({self.stored('phases')})"
 
     @property
+    def stalls(self) -> str:
+        return f"""SELECT * EXCLUDE (part, since, until) FROM ({self.stored("stalls")})
+            WHERE stop BETWEEN since AND until"""
+
+    @property
     def step_histograms(self) -> str:
         rows = self.stored("step_histograms")
         return f"SELECT process, kind, name, bucket, {sums('calls')} FROM ({rows}) GROUP BY ALL"

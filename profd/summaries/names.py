@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from profd.evidence import CHECKPOINT, COMPILE, EVALUATION
+from profd.evidence import CHECKPOINT, COMPILE, EVALUATION, REQUEST
 from profd.gpu_names import WAIT_FOR_COMMUNICATION, WAIT_FOR_CPU, Work
 from profd.summaries.tables import UNKNOWN, Integers
 
@@ -125,6 +125,7 @@ class Role(IntFlag):
     GPU_BACKWARD = auto()
     GPU_DRY = auto()
     GPU_WAIT_FOR_RANKS = auto()
+    REQUEST = auto()
 
     NOT_TRAINING = COMPILE | EVALUATION | CHECKPOINT
 
@@ -163,5 +164,6 @@ def roles_of(name: Name) -> int:
         (Role.EVALUATION, name.category == EVALUATION or bool(_EVALUATION.fullmatch(name.name))),
         (Role.CHECKPOINT, name.category == CHECKPOINT or bool(_CHECKPOINT.fullmatch(name.name))),
         (Role.TORCH_PROFILER_OP, name.category == "cpu_op"),
+        (Role.REQUEST, name.name == REQUEST),
     )
     return sum(role for role, applies in tests if applies)

@@ -96,6 +96,10 @@ SCHEMA = {
         "process name:VARCHAR category:VARCHAR is_profds:BOOLEAN start times",
         "args:VARCHAR stack:VARCHAR",
     ),
+    "stalls": _columns(
+        "process tid start stop stack:VARCHAR other_stack:VARCHAR tasks delayed",
+        "is_running:BOOLEAN is_one_call:BOOLEAN has_full_gc:BOOLEAN is_startup:BOOLEAN",
+    ),
     "code": _columns("line:VARCHAR"),
 }
 DTYPES: dict[str, Any] = {

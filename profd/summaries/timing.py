@@ -104,6 +104,10 @@ class Timing:
     def mean(self) -> float:
         return self.total / self.count
 
+    def durations(self) -> list[tuple[float, int]]:
+        """The middle of each bucket, with its calls, shortest first."""
+        return [(_GROWTH ** (bucket + 0.5), n) for bucket, n in sorted(self.buckets.items())]
+
     def count_above(self, duration: float) -> int:
         return sum(n for bucket, n in self.buckets.items() if _GROWTH**bucket > duration)
 

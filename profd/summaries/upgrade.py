@@ -24,6 +24,9 @@ def upgraded(table: str, format: int, rows_of: Callable[[str], str]) -> str:
             SELECT part, process, phase AS name, start, start + duration + gaps AS stop, total
             FROM ({rows_of("steps")}) UNPIVOT (total FOR phase IN ({_PHASES_OF_FORMAT_1}))
             WHERE total > 0 AND kind IN ('{StepKind.STEP.value}', '{StepKind.NAMED.value}')"""
+    if table == "stalls":
+        columns = ", ".join(f"NULL::{kind} AS {name}" for name, kind in SCHEMA[table].items())
+        return f"SELECT 0::BIGINT AS part, {columns} WHERE false"
     added = (
         f", ({UNKNOWN if name == 'dry' else 0})::{SCHEMA[table][name]} AS {name}"
         for name in _NEW_IN_FORMAT_2.get(table, ())

@@ -11,6 +11,7 @@ import fcntl
 import itertools
 import os
 import re
+import stat
 import struct
 import time
 from collections import Counter, defaultdict, deque
@@ -27,6 +28,7 @@ SUMMARY = ".summary.parquet"  # the suffix of every summary
 COMPACTED = f".compacted{SUMMARY}"  # and of one that covers several traces
 LOCK = "lock"  # the file in a daemon's folder that it keeps locked
 MAX_FILES = 100_000  # traces that retention keeps, however small they are
+KEPT_SHARE = 0.25  # of max_total_size, for the traces around findings
 HOUR_LENGTH = len("20260301T14")  # of the part of a time in a name that gives its hour
 _TIME = r"\d{8}T\d{6}\.\d{3}Z"
 _STEM = rf"(.+)-{_TIME}-{_TIME}-[0-9a-f]{{4}}"
@@ -144,11 +146,19 @@ class StoredFile(NamedTuple):
     size: int
     path: Path
     owner: str  # the name of its folder: uid-N, or uid-N-in-CONTAINER
+    is_kept: bool = False  # it is a trace around a finding
 
     @classmethod
     def at(cls, path: Path) -> "StoredFile":
         status = path.lstat()
-        return cls(status.st_mtime, status.st_size, path, path.parent.name)
+        is_kept = bool(status.st_mode & stat.S_ISVTX)
+        return cls(status.st_mtime, status.st_size, path, path.parent.name, is_kept)
+
+
+def keep(trace: Path) -> StoredFile:
+    """Flags a trace with the sticky bit, which outlasts the daemon and means nothing to Linux."""
+    trace.chmod(trace.stat().st_mode | stat.S_ISVTX)
+    return StoredFile.at(trace)
 
 
 def span_of(path: str | Path) -> tuple[float, float]:
@@ -201,10 +211,23 @@ def _is_compacted(summary: StoredFile) -> bool:
     return summary.path.name.endswith(COMPACTED)
 
 
+def _kept_within(traces: list[StoredFile], room: float) -> set[StoredFile]:
+    """Of the traces around findings, each owner's newest that fit in an equal part of `room`."""
+    flagged = sorted((each for each in traces if each.is_kept), reverse=True)
+    owners = len({each.owner for each in flagged})
+    sizes: Counter[str] = Counter()
+    kept = set()
+    for trace in flagged:
+        sizes[trace.owner] += trace.size
+        if sizes[trace.owner] <= room / owners:
+            kept.add(trace)
+    return kept
+
+
 def _detail_first(
-    traces: list[StoredFile], summaries: list[StoredFile]
+    traces: list[StoredFile], summaries: list[StoredFile], kept: set[StoredFile]
 ) -> tuple[list[StoredFile], list[StoredFile]]:
-    """Returns the detail and the other summaries, each in the order in which it is to go.
+    """Returns the detail, and the other summaries with the `kept` traces, in the order they go.
 
     A summary that has been compacted is detail too. It goes after the last trace of that hour.
     """
@@ -213,7 +236,7 @@ def _detail_first(
         compacted[each.path.parent].append(
             (end_of(each.path.name), start_of(each.path.name), each.modified)
         )
-    detail, others = [(trace.modified, 0, trace) for trace in traces], []
+    detail, others = [(trace.modified, 0, trace) for trace in traces if trace not in kept], [*kept]
     for each in summaries:
         spans, name = compacted[each.path.parent], each.path.name
         at = bisect.bisect_left(spans, (end_of(name),))
@@ -221,7 +244,7 @@ def _detail_first(
             detail.append((spans[at][2], 1, each))
         else:
             others.append(each)
-    return [file for *_, file in sorted(detail)], others
+    return [file for *_, file in sorted(detail)], sorted(others)
 
 
 def expired(
@@ -234,8 +257,8 @@ def expired(
     """Chooses the files to delete.
 
     First come those past `max_age`. Then, until the rest fit, whichever owner has the most gives up
-    their oldest detail, or with none left, their oldest summary. The paths in `keep` are deleted
-    only for their age.
+    their oldest detail, or with none left, their oldest summary or trace around a finding. The
+    paths in `keep` are deleted only for their age.
     """
     oldest_kept = time.time() - max_age
     to_delete = [file for file in (*traces, *summaries) if file.modified < oldest_kept]
@@ -253,7 +276,8 @@ def expired(
     # If nothing would make those fit, they are no reason to delete a summary.
     summaries_limit = max_total_size + (kept_size if kept_size > max_total_size else 0)
     remaining: defaultdict[str, deque[tuple[StoredFile, int]]] = defaultdict(deque)
-    for files, limit in zip(_detail_first(traces, summaries), (0, summaries_limit), strict=True):
+    in_order = _detail_first(traces, summaries, _kept_within(traces, KEPT_SHARE * max_total_size))
+    for files, limit in zip(in_order, (0, summaries_limit), strict=True):
         for file in files:
             if file.path not in keep:
                 remaining[file.owner].append((file, limit))  # it goes only above that total size

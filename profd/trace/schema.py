@@ -49,6 +49,10 @@ def task_track_id(task: _Ids) -> _Ids:
     return task * 2
 
 
+def task_of_track(track: int) -> int:
+    return track // 2
+
+
 def own_track_id(range_id: _Ids) -> _Ids:
     """The `id2.local` of a range that has a track to itself."""
     return range_id * 2 + 1

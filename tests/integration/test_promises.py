@@ -18,6 +18,7 @@ import profd.aio
 import profd.torch
 from profd import config, protocol
 from profd.analysis.notebook import Traces
+from profd.analysis.stats import VIEWS
 from profd.cli.main import COMMANDS, parser_of
 from profd.summaries import writer
 from profd.summaries.jobs import Summarize
@@ -30,6 +31,7 @@ PRIVATE_FRAMES = (
     protocol.Attach,
     protocol.Wake,
     protocol.ListTraces,
+    protocol.ListFindings,
     protocol.OpenTrace,
     protocol.CommandExit,
 )
@@ -51,15 +53,16 @@ def python_names(title, thing):
 
 
 def public_interface():
-    for module in profd, profd.aio, profd.torch:
-        for name in set(module.__all__) - {"aio"}:
+    for module in profd, profd.aio, profd.asgi, profd.torch:
+        for name in set(module.__all__) - {"aio", "asgi"}:
             yield from python_names(f"{module.__name__}.{name}", getattr(module, name))
     for name in "stats", "sql", "advise":
         yield from python_names(f"profd.load().{name}", getattr(Traces, name))
     for name in COMMANDS:
         for action in parser_of(name)._actions:
             for flag in action.option_strings or [action.metavar or action.dest]:
-                yield from (f"profctl {name} {flag} {c}".strip() for c in action.choices or [""])
+                choices = VIEWS if (name, flag) == ("stats", "--by") else action.choices
+                yield from (f"profctl {name} {flag} {c}".strip() for c in choices or [""])
     yield from (f"setting {name}" for name in (*config.SETTINGS, *config.ENVIRONMENT_ONLY))
     for message in set(typing.get_args(protocol.Inbound)) - set(PRIVATE_FRAMES):
         tag = message.__struct_config__.tag

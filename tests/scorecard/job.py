@@ -21,6 +21,7 @@ class Job:
     answer: Answer | list[Answer] | None = None  # any of a list is right; None for a healthy job
 
     torch: bool = True  # whether to record it with --torch
+    asgi: bool = False  # and with --asgi
     ranks: int = 1  # with more, it runs under torchrun
     gpu: str = ""  # "simulator" for tests/simgpu, or "standin" for the driver in tests/nvml
     cpu_quota: float | None = None  # in cores

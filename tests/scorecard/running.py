@@ -133,7 +133,8 @@ class Recorder:
     def _profctl_run(self, job: Job, bin_folder: Path, command: list, variables: dict) -> str:
         """Returns how the run differed from the plan, if it did. It leaves no process behind."""
         # A setting of the daemon's, such as this one, gets the command a private daemon.
-        flags = [f"--set=output_dir={job.folder / 'traces'}", *(["--torch"] if job.torch else [])]
+        flags = [f"--set=output_dir={job.folder / 'traces'}", *["--torch"] * job.torch]
+        flags += ["--asgi"] * job.asgi
         with (
             (job.folder / "output.txt").open("w") as output,
             # Not in the job's folder, whose path may be too long for a socket.

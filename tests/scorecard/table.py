@@ -327,7 +327,7 @@ HELD_OUT = [
         Answer("hang", where="enqueue_preview", rank=0),
         ranks=2,
         stop_after=("the previews are backed up", 15),
-        exit_code=STOPPED,
+        exit_code=1,  # torchrun's, when it is told to end
         cores=ASLEEP,
         startup_s=10,
     ),
@@ -354,7 +354,69 @@ HELD_OUT = [
     Job("registry_never_answers", Answer("slow_start", where="check_for_newer"), cores=ASLEEP),
 ]
 
+
+def server(name, answer=None, **how):
+    return Job(name, answer, **{"torch": False, "startup_s": 2} | how)
+
+
+SERVERS = [
+    server(
+        "server_sync_client",
+        Answer(
+            "blocked_loop",
+            where="fetch_profile",
+            evidence={"longest_s": Between(0.25, 1), "delayed": Between(10, 500)},
+        ),
+        asgi=True,
+    ),
+    server(
+        "server_freezes_without_ranges",
+        Answer(
+            "blocked_loop",
+            where="rebuild_index|compute",
+            evidence={"count": near(3, 0), "longest_s": Between(1.9, 3)},
+        ),
+    ),
+    server(
+        "server_slow_route",
+        Answer(
+            "slow_step", where="ask_ranker", message=(r"route=/search/\{term\}",), avoids="cats"
+        ),
+        asgi=True,
+    ),
+    server(
+        "server_lock_convoy",
+        Answer("slowdown", where="async with lock", message=("reload_token",), avoids="more load"),
+    ),
+    server(
+        "server_full_pool",
+        Answer("slowdown", where="write_export", message=("pool",), avoids="more load"),
+    ),
+    server(
+        "server_thread_holds_the_gil", Answer("slowdown", where="count_words", message=("GIL",))
+    ),
+    server("server_slower_code", Answer("slowdown", where="validate_schema", avoids="more load")),
+    server("server_more_load", Answer("slowdown", message=("more load",))),
+    server(
+        "server_tasks_deadlock",
+        Answer("hang", where="async with second"),
+        exit_code=STOPPED,
+        stop_after=("stuck", 8),
+        cores=ASLEEP,
+    ),
+    server(
+        "server_blocks_on_a_lock",
+        Answer("hang", where="update_registry"),
+        exit_code=STOPPED,
+        stop_after=("stuck", 8),
+        cores=ASLEEP,
+    ),
+]
+
 HEALTHY = [
+    server("healthy_server_bursts"),
+    server("healthy_web_server", asgi=True),
+    server("healthy_idle_server", cores=ASLEEP),
     Job("healthy_trainer"),
     Job("healthy_lightning"),
     Job("healthy_fsdp", ranks=2, cores=ALONE, startup_s=10),
@@ -382,6 +444,7 @@ JOBS = [
     *MEMORY,
     *HANGS,
     *DEATHS,
+    *SERVERS,
     *ON_THE_SIMULATOR,
     *HELD_OUT,
     *HEALTHY,

@@ -148,6 +148,7 @@ class Host:
             "PROFD_SOCKET": str(self.socket),
             "PROFD_OUTPUT_DIR": str(self.output_dir),
             "PROFD_GPU_PERIOD": "0",
+            "PROFD_WATCH": "false",  # its looks finish files, and most tests count those
         }
         self._processes = []
         self._daemons = []

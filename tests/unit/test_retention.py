@@ -37,6 +37,12 @@ class TestExpiry:
     traces = stored("a", ".json", 3, 2, 1)
     summaries = stored("a", folder.SUMMARY, 9, 8)
 
+    def test_traces_around_findings_stay_within_a_quarter_of_the_space(self):
+        kept = [each._replace(is_kept=True) for each in stored("a", ".json", 7, 6, 5)]
+        assert deleted(kept + self.traces, self.summaries, 400) == [
+            *("a/7t", "a/6t", "a/3t", "a/2t")
+        ]
+
     def test_traces_go_before_any_summary(self):
         assert deleted(self.traces, self.summaries, 250) == ["a/3t", "a/2t", "a/1t"]
 

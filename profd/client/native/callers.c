@@ -83,6 +83,16 @@ profd_stack current_stack(void) {
     return profd_core_enabled() ? stack_of(false, frames, running_frames(frames, MAX_FRAMES)) : 0;
 }
 
+profd_stack stack_of_frames(PyObject *list) {
+    PyFrameObject *frames[MAX_FRAMES];
+    int count = 0;
+    for (Py_ssize_t i = PyList_GET_SIZE(list) - 1; i >= 0 && count < MAX_FRAMES; i--) {
+        PyObject *frame = PyList_GET_ITEM(list, i);
+        if (PyFrame_Check(frame)) frames[count++] = (PyFrameObject *)frame;
+    }
+    return stack_of(false, frames, count);
+}
+
 profd_stack find_call_site(void *definition) {
     PyCodeObject *code = definition;
     if (code) return add_frame(true, 0, code, code->co_firstlineno);

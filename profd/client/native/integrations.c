@@ -160,5 +160,5 @@ int integrations_init(PyObject *module) {
     PyObject *capsule = PyCapsule_New(&api, CLIENT_API_CAPSULE, NULL);
     int result = capsule ? PyModule_AddObjectRef(module, "_C_API", capsule) : -1;
     Py_XDECREF(capsule);
-    return result < 0 ? -1 : PyModule_AddFunctions(module, functions);
+    return result < 0 || awaits_init(module) < 0 ? -1 : PyModule_AddFunctions(module, functions);
 }

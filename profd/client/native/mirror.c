@@ -22,8 +22,19 @@ int load_mirror(void) {
     return check_call(PyObject_CallMethod(mirror, "load", NULL));
 }
 
-/* `gpu=True` needs no set-up, so the first range that uses it imports the timer. This is the one
- * place where the client imports an integration. It never makes a program load PyTorch. */
+/* Under `profctl run` it is running already. Otherwise a task's first range is the cue. */
+int load_loop_monitor(void) {
+    static bool is_loaded;
+    if (is_loaded) return 0;
+    is_loaded = true;
+    PyObject *module = PyImport_ImportModule("profd.integrations.event_loop");
+    PyObject *result = module ? PyObject_CallMethod(module, "instrument", NULL) : NULL;
+    Py_XDECREF(module);
+    return check_call(result);
+}
+
+/* `gpu=True` needs no set-up, so the first range that uses it imports the timer. It never makes a
+ * program load PyTorch. */
 static int begin_on_gpu(profd_handle range, profd_text name) {
     if (!gpu_timer && !PyDict_GetItemString(PyImport_GetModuleDict(), "torch.cuda")) return 0;
     if (!gpu_timer && !(gpu_timer = PyImport_ImportModule("profd.integrations.torch.gpu_time")))

@@ -96,6 +96,8 @@ PyObject *encode_details(PyObject *args, PyObject *flow_out, PyObject *flow_in);
 int callers_init(void);
 /* Stores the calling thread's Python stack. */
 profd_stack current_stack(void);
+/* Stores a list of frame objects, outermost first. Of a long one, the innermost are kept. */
+profd_stack stack_of_frames(PyObject *list);
 /* Stores one frame: the first line of the code object `definition`, or if that is NULL, the line
  * that made the recording call. It serves as a label's `locate`. */
 profd_stack find_call_site(void *definition);
@@ -106,6 +108,8 @@ extern PyObject *mirror, *gpu_timer, *step_callback; /* each is NULL until it is
 /* Has the mirror import its tools. Call it before a range begins, so that the time is not counted
  * as the range's. */
 int load_mirror(void);
+/* Starts the event loop's monitor, the first time. Call it once a task has recorded something. */
+int load_loop_monitor(void);
 /* The slow paths of announce_begin and announce_end. */
 int notify_begin(profd_handle range, const struct spec *spec, bool is_on_thread);
 int notify_end(profd_handle range);
@@ -133,6 +137,19 @@ int integrations_init(PyObject *module);
 
 /* tracks.c */
 
+/* An asyncio task that has recorded something. Times are monotonic ns. */
+struct task {
+    profd_track *track;
+    PyObject *reference; /* a weak one, to the task */
+    uint64_t thread;     /* the id of the thread state that runs it */
+    /* The rest is for awaits.c. */
+    uint64_t looked_at, marked_at;
+    profd_stack marked_stack;
+};
+
+extern PyObject *tasks;    /* each task's address -> a capsule of its struct task */
+extern bool has_seen_task; /* it is set when the first of those is made */
+
 int tracks_init(void);
 /* Returns the running asyncio task's track, or else the thread's. It never fails. */
 profd_track *current_track(void);
@@ -140,6 +157,11 @@ profd_track *current_track(void);
 void publish_thread_name(void);
 /* Returns a dict that tells a sampler where the task hints and a thread's context are. */
 PyObject *describe_task_hints(void);
+
+/* awaits.c */
+
+/* Adds the functions that sample what tasks await to `module`. */
+int awaits_init(PyObject *module);
 
 /* range.c */
 

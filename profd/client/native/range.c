@@ -105,6 +105,7 @@ static int enter(Range *self, bool is_with_block) {
     if (mirror && load_mirror() < 0) return -1;
     publish_thread_name();
     profd_track *track = current_track();
+    if (has_seen_task && load_loop_monitor() < 0) return -1;
     if (!reserve_entry(self)) return 0;
     profd_label label = spec_label(&self->spec);
     profd_handle handle =

@@ -21,7 +21,9 @@ static _Thread_local uint64_t named_in_generation;
 static uint64_t fork_generation = 1;
 
 static PyObject *asyncio_name, *get_running_loop, *current_task;
-static PyObject *task_tracks; /* the task's address -> a capsule of its track */
+
+PyObject *tasks;
+bool has_seen_task;
 
 /* Its pages cost nothing until they are used. */
 static uint64_t task_hints[HINT_TABLES][HINTS_PER_TABLE];
@@ -53,8 +55,8 @@ static void count_fork(void) { fork_generation++; }
 int tracks_init(void) {
     pthread_atfork(NULL, NULL, count_fork);
     asyncio_name = PyUnicode_InternFromString("_asyncio");
-    task_tracks = PyDict_New();
-    return asyncio_name && task_tracks ? 0 : -1;
+    tasks = PyDict_New();
+    return asyncio_name && tasks ? 0 : -1;
 }
 
 /* Looks up asyncio's functions, if the program has imported it. Before 3.12, current_task is
@@ -67,49 +69,56 @@ static bool find_asyncio(void) {
 #if PY_VERSION_HEX >= 0x030c0000
     if (get_running_loop) current_task = PyObject_GetAttrString(asyncio, "current_task");
 #else
-    PyObject *tasks = get_running_loop ? PyObject_GetAttrString(asyncio, "_current_tasks") : NULL;
-    if (tasks) current_task = PyObject_GetAttrString(tasks, "get");
-    Py_XDECREF(tasks);
+    PyObject *running = get_running_loop ? PyObject_GetAttrString(asyncio, "_current_tasks") : NULL;
+    if (running) current_task = PyObject_GetAttrString(running, "get");
+    Py_XDECREF(running);
 #endif
     Py_DECREF(asyncio);
     return current_task;
 }
 
-/* The destructor of a track's capsule. */
-static void free_track(PyObject *capsule) {
+/* The destructor of a task's capsule. */
+static void free_task(PyObject *capsule) {
+    struct task *task = PyCapsule_GetPointer(capsule, NULL);
     tracks_freed++;
-    profd_core_free_task_track(PyCapsule_GetPointer(capsule, NULL));
-    Py_XDECREF((PyObject *)PyCapsule_GetContext(capsule));
+    if (task->track) profd_core_free_task_track(task->track);
+    Py_XDECREF(task->reference);
+    PyMem_Free(task);
 }
 
 static PyObject *forget_task(PyObject *key, PyObject *Py_UNUSED(reference)) {
-    if (PyDict_DelItem(task_tracks, key) < 0) PyErr_Clear();
+    if (PyDict_DelItem(tasks, key) < 0) PyErr_Clear();
     Py_RETURN_NONE;
 }
 
-/* The track's capsule also holds a weak reference to the task. When the task is collected, that
- * reference's callback removes the capsule from task_tracks, which frees the track. */
-static profd_track *new_task_track(PyObject *task, PyObject *key) {
+/* When the task is collected, the callback of its weak reference removes its capsule from `tasks`,
+ * which frees the track. */
+static struct task *add_task(PyObject *object, PyObject *key) {
     static PyMethodDef forget = {"forget_task", forget_task, METH_O, NULL};
+    struct task *task = PyMem_Calloc(1, sizeof *task);
+    PyObject *capsule = task ? PyCapsule_New(task, NULL, free_task) : NULL;
+    if (!capsule) {
+        PyMem_Free(task);
+        return NULL;
+    }
     PyObject *callback = PyCFunction_New(&forget, key);
-    PyObject *reference = callback ? PyWeakref_NewRef(task, callback) : NULL;
-    profd_track *track = reference ? profd_core_new_task_track() : NULL;
-    PyObject *capsule = track ? PyCapsule_New(track, NULL, free_track) : NULL;
-    if (capsule) PyCapsule_SetContext(capsule, Py_NewRef(reference));
-    if (!capsule || PyDict_SetItem(task_tracks, key, capsule) < 0) track = NULL;
-    Py_XDECREF(capsule);
-    Py_XDECREF(reference);
+    task->reference = callback ? PyWeakref_NewRef(object, callback) : NULL;
+    task->track = task->reference ? profd_core_new_task_track() : NULL;
+    task->thread = PyThreadState_Get()->id;
+    if (!task->track || PyDict_SetItem(tasks, key, capsule) < 0) task = NULL;
+    Py_DECREF(capsule);
     Py_XDECREF(callback);
-    return track;
+    has_seen_task = true;
+    return task;
 }
 
-static profd_track *task_track(PyObject *task) {
-    PyObject *key = PyLong_FromVoidPtr(task);
+static profd_track *task_track(PyObject *object) {
+    PyObject *key = PyLong_FromVoidPtr(object);
     if (!key) return NULL;
-    PyObject *capsule = PyDict_GetItem(task_tracks, key);
-    profd_track *track = capsule ? PyCapsule_GetPointer(capsule, NULL) : new_task_track(task, key);
+    PyObject *capsule = PyDict_GetItem(tasks, key);
+    struct task *task = capsule ? PyCapsule_GetPointer(capsule, NULL) : add_task(object, key);
     Py_DECREF(key);
-    return track;
+    return task ? task->track : NULL;
 }
 
 /* Returns NULL inside an event loop that is not running a task. The caller then uses the thread's

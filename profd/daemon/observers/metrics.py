@@ -18,6 +18,7 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from profd.daemon.observers.histograms import BOUNDS, Histograms
+from profd.daemon.observers.job_metrics import JobMetrics
 from profd.errors import Error
 from profd.events import Loss
 from profd.sources.gpu.monitor import GpuMonitor
@@ -66,8 +67,13 @@ class _Collector(Collector):
     """Runs on a worker thread."""
 
     def __init__(
-        self, totals: Callable[[], DaemonTotals], gpus: GpuMonitor, histograms: Histograms
+        self,
+        totals: Callable[[], DaemonTotals],
+        gpus: GpuMonitor,
+        histograms: Histograms,
+        jobs: JobMetrics,
     ) -> None:
+        self._jobs = jobs
         self._totals = totals
         self._gpu_monitor = gpus
         self._histograms = histograms
@@ -85,6 +91,7 @@ class _Collector(Collector):
         yield lost
         yield from self._gpus()
         yield self._durations()
+        yield from self._jobs.collect()
 
     def _gpus(self) -> Iterator[Metric]:
         gpus = [gpu.describe() for gpu in self._gpu_monitor.gpus.values() if gpu.is_present]
@@ -117,9 +124,10 @@ async def serve(
     totals: Callable[[], DaemonTotals],
     gpus: GpuMonitor,
     histograms: Histograms,
+    jobs: JobMetrics,
 ) -> None:
     registry = CollectorRegistry()
-    registry.register(_Collector(totals, gpus, histograms))
+    registry.register(_Collector(totals, gpus, histograms, jobs))
     ProcessCollector(registry=registry)
     ProcessCollector("profd_gpu_poller", lambda: gpus.poller_pid or 0, registry=registry)
     rendering = anyio.CapacityLimiter(1)

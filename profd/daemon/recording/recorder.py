@@ -113,6 +113,15 @@ class Recorder:
                 raise Error(pipeline.output.failure)
         return capture.paths
 
+    def dump_unless_captured(self, owner: Owner) -> list[Path]:
+        """As `dump`, but leaves the file of a running capture whole."""
+        return [] if any(each.covers(owner) for each in self._captures) else self.dump(owner)
+
+    def add_events(self, owner: Owner, batches: list[Batch]) -> None:
+        """Records events of the daemon's own in an owner's file."""
+        for batch in batches if self.recording else ():
+            self._pipeline(owner).enqueue(batch)
+
     def note_vanished(self, owner: Owner, process: Process, why: Vanished) -> None:
         """Records that a program of the previous daemon's has gone, and its last events with it."""
         pipeline = self._pipeline(owner)
@@ -121,9 +130,8 @@ class Recorder:
 
     def note_command_exit(self, owner: Owner, job: str, exit: Exit) -> None:
         """Records how the command of a `profctl run` ended, whether or not it was a client."""
-        if self.recording:
-            event = exit_event(exit, time.monotonic_ns(), job)
-            self._pipeline(owner).enqueue(batch_of(host_process(host_name()), [event]))
+        event = exit_event(exit, time.monotonic_ns(), job)
+        self.add_events(owner, [batch_of(host_process(host_name()), [event])])
 
     def total_losses(self, owner: Owner | None) -> Counter[str]:
         """Returns the losses of one owner, or of all, by cause, since the daemon started."""

@@ -57,6 +57,7 @@ class RecorderRunner:
         self._store = store
         self._on_removed = on_removed
         self._woken = anyio.Event()
+        self._round_ended = anyio.Event()
         self._lock = anyio.Lock()
         self._thread = anyio.CapacityLimiter(1)  # so that other blocked threads cannot delay it
 
@@ -67,10 +68,18 @@ class RecorderRunner:
         """Asks for the next round now."""
         self._woken.set()
 
+    async def catch_up(self, timeout: float) -> None:
+        """Waits for a round that reads what clients have recorded by now, unless the disk hangs."""
+        self.wake()
+        with anyio.move_on_after(timeout):
+            await self._round_ended.wait()
+
     async def run(self) -> None:
         while True:
             self._woken = anyio.Event()
+            round_ended, self._round_ended = self._round_ended, anyio.Event()
             has_backlog = await self.call(self._recorder.tick)
+            round_ended.set()
             if has_backlog:
                 continue
             await anyio.sleep(_MIN_PERIOD)

@@ -11,6 +11,7 @@ import logging
 import os
 import shutil
 import time
+from collections import deque
 from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
@@ -34,6 +35,7 @@ SYNC_PERIOD = 5.0  # seconds; about the most that a power cut loses
 # A file's times count from this long before it was opened. Perfetto drops events from before that
 # base, and loses precision for those 100 days after it.
 _MAX_EVENT_AGE_NS = 7 * 86400 * 10**9
+_MAX_KEPT_SPANS = 64  # the latest, against which each new trace is checked
 
 
 class FileAccess(Protocol):
@@ -60,6 +62,8 @@ class Storage:
         self.path = config.output_dir / stem
         self.disk_sync = DiskSync()
         self._next_sync = 0.0
+        # The owner's folder, and the start and end as names give them.
+        self._kept_spans: deque[tuple[str, str, str]] = deque(maxlen=_MAX_KEPT_SPANS)
         self._lock: int | None = None
         try:
             self._claim(stem)
@@ -178,7 +182,7 @@ class Storage:
             for path in paths:
                 by_path.pop(str(path), None)
                 with contextlib.suppress(OSError):
-                    by_path[str(path)] = StoredFile.at(path)
+                    by_path[str(path)] = self._flagged(StoredFile.at(path))
             self._set_files(by_path)
         return bool(paths)
 
@@ -215,6 +219,25 @@ class Storage:
             else:
                 folders = [self.path, *folder.abandoned_folders(self.path)]
             self._set_files({str(file.path): file for file in folder.stored_files(folders)})
+
+    def keep_traces(self, owner: Owner, spans: list[tuple[float, float]]) -> None:
+        """Has retention spare the owner's traces of these Unix times, even those yet to come."""
+        for since, until in spans:
+            stamps = folder.format_time(int(since * 1e9)), folder.format_time(int(until * 1e9))
+            self._kept_spans.append((owner.folder, *stamps))
+        self._set_files(
+            self.by_path | {str(f.path): self._flagged(f) for f in self.traces_of(owner)}
+        )
+
+    def _flagged(self, file: StoredFile) -> StoredFile:
+        """Flags a trace if it is one that is to be kept."""
+        name = file.path.name
+        if not file.is_kept and not folder.is_summary(name):
+            first, last = folder.start_of(name), folder.end_of(name)
+            if any(o == file.owner and first <= b and last >= a for o, a, b in self._kept_spans):
+                with contextlib.suppress(OSError):
+                    return folder.keep(file.path)
+        return file
 
     def delete_expired(self, config: Config, keep: Collection[Path]) -> None:
         keep = {*keep, *(Path(folder.summary_name(str(trace))) for trace in keep)}

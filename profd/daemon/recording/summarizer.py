@@ -10,7 +10,7 @@ import logging
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,7 @@ from profd.summaries.building.builder import BuiltSummary, SummaryBuilder
 from profd.summaries.file import Covered
 from profd.summaries.jobs import Compact, Job, Reply, Store, Summarize
 from profd.summaries.schedule import Schedule
+from profd.summaries.tables import Tables
 from profd.trace import folder
 from profd.trace.writer import TraceWriter
 
@@ -68,6 +69,8 @@ class Summarizer:
 
     def __init__(self, daemon_folder: Path, max_total_size: int) -> None:
         self.max_total_size = max_total_size
+        # The building thread calls this with each trace, once it has its name, and its summary.
+        self.on_built: Callable[[Path, Tables], None] = lambda trace, tables: None
         self._folder = daemon_folder
         self._writer = SummaryWriter(daemon_folder)
         self._build_thread = ThreadPoolExecutor(1, "summary builder")
@@ -191,6 +194,10 @@ class Summarizer:
         with self._changed:
             pending.summary = summary
             self._changed.notify_all()
+        try:
+            self.on_built(pending.trace, summary.tables)
+        except Exception:
+            log.exception("cannot judge the summary of %s", pending.trace)
 
     def _drop(self, pending: _Pending | None) -> None:
         with self._changed:

@@ -6,6 +6,8 @@ from typing import Any, Protocol
 from profd.config import Config
 from profd.daemon.ingest.registry import ClientRegistry
 from profd.daemon.observers.activity import ActivityObserver
+from profd.daemon.observers.awaits import AwaitsObserver
+from profd.daemon.observers.findings import Findings
 from profd.daemon.recording.recorder import Recorder
 from profd.daemon.recording.runner import RecorderRunner
 from profd.daemon.recording.timed_captures import TimedCaptures
@@ -34,4 +36,6 @@ class Context:
     gpus: GpuMonitor
     sampler: Sampler
     activity: ActivityObserver
+    awaits: AwaitsObserver
+    findings: Findings
     problems: dict[str, str]  # what is wrong with the daemon's own set-up, by topic

@@ -58,6 +58,8 @@ class RequestHandler:
         """Returns the reply, or raises Error."""
         if isinstance(request, protocol.OpenTrace):
             return await self._open_trace(request.path)
+        if isinstance(request, protocol.ListFindings):
+            return {"findings": self._context.findings.describe(self._scope)}
         if isinstance(request, protocol.Status | protocol.Stacks):
             await self._drain(_QUICK_DRAIN_TIMEOUT)
         else:
@@ -79,7 +81,9 @@ class RequestHandler:
                     await self._runner.call_and_publish(dump, self._scope, self._caller)
                 )
             case protocol.Stacks(pid=pid, job=job):
-                return {"stacks": await self._stack_reader.read(self._find_clients(pid, job))}
+                clients = self._find_clients(pid, job)
+                await self._runner.catch_up(_QUICK_DRAIN_TIMEOUT)  # for what the tasks await
+                return {"stacks": await self._stack_reader.read(clients)}
             case protocol.Configure():
                 return await self._configure(request)
             case protocol.CommandExit(job=job, code=code):
@@ -187,7 +191,10 @@ class RequestHandler:
             if request.settings:
                 self._require_admin("change settings")
                 await settings.change_settings(request.settings)
-            return {"settings": settings.config.shown()}
+            shown = settings.config.shown()
+            if shown["on_finding"] and not self._is_admin:  # it may hold a webhook's secret
+                shown["on_finding"] = "(hidden)"
+            return {"settings": shown}
         clients = self._find_clients(request.pid, request.job)
         overrides = parse_overrides(request.settings)
         for client in clients:

@@ -52,7 +52,7 @@ class Server:
         self._tasks = tasks
         throttle = Throttle(context.runner.is_busy)
         self._services = Services(context.registry, self._answer, context.runner.wake, throttle)
-        self._stack_reader = StackReader()
+        self._stack_reader = StackReader(context.awaits)
         self._connections: set[Connection] = set()
         self._connection_numbers = itertools.count(time.monotonic_ns())  # unique across restarts
         self._accept_error: str | None = None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import anyio
 
 from profd.daemon.ingest.client import Client
+from profd.daemon.observers.awaits import Await, AwaitsObserver
 from profd.events import Batch, TrackKind
 from profd.sources.stack_samples import one_for_each_process
 from profd.sources.stacks.inspector import (
@@ -42,7 +43,8 @@ class _OpenRange(NamedTuple):
 class StackReader:
     """Owned by the event loop. It reads each process on a worker thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, awaits: AwaitsObserver) -> None:
+        self._awaits = awaits
         self._workers = anyio.CapacityLimiter(_MAX_READERS)
         self._abandoned: dict[int, _Reading] = {}  # by pid
 
@@ -54,7 +56,8 @@ class StackReader:
         async def read_one(client: Client) -> None:
             threads, problem = await self._read_in_worker(client)
             same_process = [each for each in all_clients if each.process.pid == client.process.pid]
-            found[client] = _with_ranges(client, threads, problem, same_process)
+            awaits = self._awaits.of(client)
+            found[client] = _with_ranges(client, threads, problem, same_process, awaits)
 
         async with anyio.create_task_group() as tasks:
             for client in clients:
@@ -145,8 +148,28 @@ def _frame(frame: Frame) -> dict[str, Any]:
     return {"function": frame.function, "file": frame.file, "line": frame.line}
 
 
+def _describe_awaits(
+    ranges: list[_OpenRange], running: int, awaits: dict[int, Await], now: int
+) -> list[dict[str, Any]]:
+    """Leaves out what a task awaited before its innermost range began."""
+    began = {each.task: each.start for each in ranges if each.task not in (0, running)}
+    return [
+        {
+            "task": task,
+            "frames": list(map(_frame, seen.stack.frames)),
+            "age_s": max(now - seen.at, 0) / 1e9,
+        }
+        for task, start in began.items()
+        if (seen := awaits.get(task)) and seen.at >= start
+    ]
+
+
 def _with_ranges(
-    client: Client, threads: dict[int, Thread], problem: str | None, same_process: list[Client]
+    client: Client,
+    threads: dict[int, Thread],
+    problem: str | None,
+    same_process: list[Client],
+    awaits: dict[int, Await],
 ) -> list[Thread]:
     """Returns a process's entries in the reply, with the main thread first."""
     process = client.process
@@ -168,6 +191,7 @@ def _with_ranges(
                 "ranges": [each.name for each in shown],
                 "range_ages_s": [max(now - each.start, 0) / 1e9 for each in shown],
                 "range_tasks": [each.task for each in shown],
+                "awaits": _describe_awaits(shown, running, awaits, now),
                 "open_count": len(own),
                 "problem": problem,
             }

@@ -48,7 +48,9 @@ def status(context: Context, viewer: Owner | None, with_activity: bool) -> dict[
             for gpu in context.gpus.gpus.values()
             if gpu.is_present
         ],
-        "problems": list(context.problems.values()),
+        "watching": config.watch and config.continuous_dump,
+        "findings": context.findings.describe(viewer),
+        "problems": [*context.problems.values(), *_watchers_problems(context, viewer)],
         "gpu_problem": context.gpus.problem,
         "sampler": context.sampler.describe(),
         "lost": dict(lost),
@@ -67,6 +69,12 @@ def status(context: Context, viewer: Owner | None, with_activity: bool) -> dict[
             "problem": storage.summarizer.problem,
         },
     }
+
+
+def _watchers_problems(context: Context, viewer: Owner | None) -> list[str]:
+    """Only an administrator sees them, since they may quote any user's finding."""
+    problems = context.findings.problem, context.findings.hook_problem
+    return [] if viewer else list(filter(None, problems))
 
 
 def _describe_files(files: list[StoredFile]) -> dict[str, Any]:

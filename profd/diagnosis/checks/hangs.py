@@ -11,7 +11,8 @@ from profd.diagnosis.checks.standstill import FIND_WHAT, standstill
 from profd.diagnosis.deaths import death_of, outline
 from profd.diagnosis.job import Finding, Job
 from profd.diagnosis.lines import Place, evidence_of
-from profd.diagnosis.stillness import is_in_training_loop, is_resting
+from profd.diagnosis.stillness import is_in_training_loop, is_resting, stillness_of
+from profd.diagnosis.traffic import awaited_by
 from profd.diagnosis.waits import (
     Holder,
     dead_thread,
@@ -22,17 +23,21 @@ from profd.diagnosis.waits import (
     waits_for_another,
 )
 from profd.diagnosis.wording import SECOND, and_others, nested, seconds, took, when
-from profd.evidence import CHECKPOINT, COMPILE, EVALUATION
+from profd.events import TrackKind
+from profd.evidence import CHECKPOINT, COMPILE, EVALUATION, STREAMED
 from profd.gpu_names import LAUNCH, Work
 from profd.summaries.names import Role, is_communication, is_idle, is_step_like, loop_name, roles_of
 from profd.summaries.reading.processes import LastSample, Span
 from profd.summaries.reading.scopes import regroup
+from profd.summaries.servers import callback_in
+from profd.text import count
 
 _MIN_SILENCE = 5 * SECOND
 _SILENCE_OF_A_FIRST_CALL = 60 * SECOND
 _FACTOR = 10  # times the p90 of the range's name
 _MIN_CALLS = 3  # of a name, for it to have a usual time
 _MAX_FINDINGS = 3
+_MAX_OTHER_AWAITS = 2  # of two tasks that each hold the other's lock, both lines are needed
 _MAX_RANGES = 8  # the innermost, of those that it is in
 # The categories of the ranges that may be a program's last when it has finished training.
 _AFTER_A_STEP = (
@@ -54,6 +59,7 @@ class Stall:
     seen: LastSample | None
     has_calls_queued: bool = False  # on a GPU, with no end seen
     may_be_over: bool = False  # it is in a step that has had no work, and so may be no step at all
+    holds_the_loop: bool = False  # it is a task's, and some task holds its event loop
 
 
 class _Stalls:
@@ -111,9 +117,26 @@ class _Stalls:
         if stall := self._of_launches(pid, launches):
             yield stall
         for (tid, track), spans in tracks.items():
-            seen = self._job.summary.processes[pid].last_samples.get(tid) if track < 0 else None
-            if stall := self._of_track(spans, seen):
+            seen = self._job.summary.processes[pid].last_samples.get(tid)
+            if spans[-1].track_kind == TrackKind.TASK and track >= 0:
+                stall = self._of_task(spans, seen)
+            else:
+                stall = self._of_track(spans, seen if track < 0 else None)
+            if stall:
                 yield replace(stall, has_calls_queued=bool(launches))
+
+    def _of_task(self, spans: list[Span], seen: LastSample | None) -> Stall | None:
+        """Its thread's stack is its own only if that has held the event loop all the while."""
+        span = spans[-1]
+        if span.silence >= _MIN_SILENCE and seen and (callback := callback_in(seen.stack)):
+            still = stillness_of(self._job, span.pid, span.tid)
+            last = self._job.summary.processes[span.pid].last_range
+            has_stopped = not last or last.tid != span.tid or last.stop < span.stop - _MIN_SILENCE
+            is_still = still and still.since < span.stop - _MIN_SILENCE
+            if has_stopped and (is_still or (seen.is_running and last)):
+                stall = self._of_track(spans, seen._replace(stack=callback))
+                return stall and replace(stall, holds_the_loop=True)
+        return None if span.args.get(STREAMED) else self._of_track(spans, None)
 
     def _of_launches(self, pid: int, launches: list[Span]) -> Stall | None:
         """A call on a GPU stays open until the program reads its end, which an idle one never does.
@@ -205,8 +228,20 @@ def _describe(job: Job, alike: list[Stall], holder: Holder | None) -> Finding:
     message += f" That usually takes under {took(stall.usual)}." if stall.usual else ""
     message += and_others(len({each.span.pid for each in alike}) - 1)
     where = Place.of(seen.stack) if seen else job.site_of(span.path[-1].name)
-    advice = _advice(job, stall, seen)
-    if holder:
+    advice, stack = _advice(job, stall, seen), seen and seen.stack
+    is_task = span.track_kind == TrackKind.TASK
+    tasks = sum(each.span.pid == span.pid for each in alike) - 1 if is_task else 0
+    if stall.holds_the_loop:
+        message += " One call has held its event loop since, so no task can run."
+    elif tasks:
+        message += f" So did {count(tasks, 'other task')}."
+    if is_task and not seen:
+        awaited = awaited_by(job, [each.span for each in alike if each.span.pid == span.pid], span)
+        if stack := next(iter(awaited), None):
+            where = Place.of(stack)
+            others = awaited[1 : 1 + _MAX_OTHER_AWAITS]
+            message += "".join(f" Another awaits at {Place.of(each)}." for each in others)
+    elif holder:
         message += describe_holder(job, span.pid, holder)
     elif cause := dead_thread(job, span.pid, span.tid):
         message, where, advice = message + cause.text, cause.where, cause.remedy or advice
@@ -222,7 +257,7 @@ def _describe(job: Job, alike: list[Stall], holder: Holder | None) -> Finding:
         stuck_s=seconds(span.silence),
         cost_s=seconds(span.silence),
         ranges=ranges,
-        stack=evidence_of(seen and seen.stack),
+        stack=evidence_of(stack),
     )
 
 
@@ -230,10 +265,8 @@ def _group_alike(stalls: list[Stall]) -> list[list[Stall]]:
     """The longest comes first."""
     alike: defaultdict[tuple[object, ...], list[Stall]] = defaultdict(list)
     for stall in sorted(stalls, key=lambda each: -each.span.silence):
-        args = stall.span.args
-        alike[stall.span.path[-1], repr(args.get("group")), repr(args.get("sequence"))].append(
-            stall
-        )
+        args, name = stall.span.args, None if stall.holds_the_loop else stall.span.path[-1]
+        alike[name, repr(args.get("group")), repr(args.get("sequence"))].append(stall)
     return list(alike.values())
 
 

@@ -33,7 +33,7 @@ _FOR_A_TREND = (
     "Look there for something that grows with each step, such as a list that is read whole."
 )
 _FOR_A_STEP = "Unless that is planned, move it off the step's path."
-_FOR_A_REQUEST = "In an event loop, a line that blocks holds up every task, whatever its range."
+_FOR_OTHER_WORK = "See what makes that line slow for some inputs, or give it a timeout."
 
 
 class _Slowed(NamedTuple):
@@ -67,7 +67,7 @@ def slowdown(job: Job) -> Iterator[Finding]:
     by_process = [
         [_Slowed(pid, loop, each) for each in detect.slowdowns(loop) if _matters(loop, each)]
         for pid, loop in job.loops.items()
-        if loop.last.track_kind != TrackKind.TASK  # concurrent requests slow one another
+        if not loop.is_of_tasks
     ]
     if not (by_process := [each for each in by_process if each]):
         return
@@ -107,6 +107,7 @@ def _describe_slowdown(
     figures = {
         "step": step,
         "time": seconds(at),
+        "until": seconds(blocks["stop"][found.last]) if found.has_ended else None,
         "before_s": seconds(before),
         "after_s": seconds(after),
         "change_percent": round(100 * (after / max(before, 1) - 1), 1),
@@ -168,7 +169,7 @@ def slow_step(job: Job) -> Iterator[Finding]:
     found, peers = [], _PeersWork(job)
     for pid, loop in job.loops.items():
         slow = [each for each in own_spikes(job, pid) if not peers.held_up(pid, each)]
-        if slow and _are_costly(loop, slow):
+        if slow and not loop.is_of_tasks and _are_costly(loop, slow):
             found.append((pid, loop, slow))
     if not found:
         return
@@ -209,7 +210,7 @@ def _describe_spikes(
             f" Of its {loop.count:,} {iterations(loop)}, {len(slow):,} were slow, which cost "
             f"{took(cost)}."
         )
-    remedy = cause.remedy or (_FOR_A_STEP if is_step else _FOR_A_REQUEST)
+    remedy = cause.remedy or (_FOR_A_STEP if is_step else _FOR_OTHER_WORK)
     if comparison.bad.has_trace:
         margin = int(worst.usual)
         remedy += (
@@ -218,6 +219,7 @@ def _describe_spikes(
     figures = {
         "step": worst.number,
         "time": seconds(worst.start),
+        "until": seconds(slow[-1].end),
         "duration_s": seconds(worst.duration),
         "normal_s": seconds(worst.usual),
         "count": len(slow),

@@ -68,15 +68,17 @@ def _load_launchers_profd() -> None:
         spec.loader.exec_module(sys.modules["profd"])
 
 
-def _instrument_torch() -> None:
+def _instrument_for_flag(name: str) -> None:
+    """Starts the integration that --torch or --asgi asks for, or tells the daemon why it cannot."""
     try:
         if "profd" not in sys.modules:
             _load_launchers_profd()
-        __import__("profd.torch").torch.instrument()
+        module = "profd.torch" if name == "torch" else "profd.integrations." + name
+        __import__(module, fromlist=["instrument"]).instrument()
     except Exception as error:
         import json
 
-        why = "--torch needs this version of profd installed in " + sys.executable
+        why = "--" + name + " needs this version of profd installed in " + sys.executable
         fact = {"pid": os.getpid(), "warning": why + ": " + str(error)[:200]}
         for package in ("profd.client", _STANDALONE_PACKAGE):
             hooks = sys.modules.get(package + "._hooks")
@@ -122,14 +124,28 @@ class _ImportHook:
         return spec
 
 
+def _when_imported(name: str, instrument: "Any") -> None:
+    if name in sys.modules:
+        instrument(name)
+    else:
+        sys.meta_path.insert(0, _ImportHook(name, instrument))
+
+
+def _instrument_server(_: str) -> None:
+    _instrument_for_flag("asgi")
+    _instrument_if_possible("event_loop")
+
+
 def start() -> None:
     if os.environ.get("_PROFD_TORCH"):
-        sys.meta_path.insert(0, _ImportHook("torch", lambda _: _instrument_torch()))
+        sys.meta_path.insert(0, _ImportHook("torch", _instrument_for_flag))
+    if os.environ.get("_PROFD_ASGI"):
+        for name in "uvicorn", "hypercorn":
+            sys.meta_path.insert(0, _ImportHook(name, _instrument_server))
     sys.meta_path.insert(0, _ImportHook("jax", _instrument_if_possible))
     _connect()
     if "profd" in sys.modules:  # these are not worth lending profd to a Python that lacks it
         for name in "multiprocessing", "threading":
-            if name in sys.modules:
-                _instrument_if_possible(name)
-            else:
-                sys.meta_path.insert(0, _ImportHook(name, _instrument_if_possible))
+            _when_imported(name, _instrument_if_possible)
+        for name in "asyncio", "uvloop":
+            _when_imported(name, lambda _: _instrument_if_possible("event_loop"))

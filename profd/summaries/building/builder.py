@@ -18,6 +18,7 @@ from profd.summaries.building.phases import Phases, times_on_cpu, times_on_gpu
 from profd.summaries.building.ranges import NO_ROWS, Ranges
 from profd.summaries.building.samples import CollectedSamples
 from profd.summaries.building.spans import write_spans
+from profd.summaries.building.stalls import write_stalls
 from profd.summaries.building.step_figures import StepFigures
 from profd.summaries.building.steps import LoopWriter, find_loops
 from profd.summaries.building.totals import write_totals
@@ -125,6 +126,7 @@ class SummaryBuilder:
             )
             events.ranges.collectives.write(tables, pid, process.rank)
             within = outside = NO_ROWS, NO_ROWS
+            ranges = None
             if events.ranges.count:
                 ranges = Ranges(events.ranges.table(), self._names, options, opened)
                 within = ranges.time_of(ranges.named(options.within) if options.within else NO_ROWS)
@@ -133,6 +135,7 @@ class SummaryBuilder:
                     _write_ranges(tables, pid, events, ranges, counters[pid], gpus, options)
             stacks += events.samples.write(tables, pid, within if options.within else None, outside)
             stacks += events.marks.write(tables, pid)
+            stacks += write_stalls(tables, pid, events.marks.stalls, events.samples, ranges)
         write_code(tables, stacks)
 
         built = tables.tables()

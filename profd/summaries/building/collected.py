@@ -17,6 +17,7 @@ from profd.summaries.building.collectives import CollectiveCalls
 from profd.summaries.building.name_table import NameTable
 from profd.summaries.building.options import Options
 from profd.summaries.names import Role
+from profd.summaries.servers import is_untimed
 from profd.summaries.tables import UNKNOWN, Integers, Table
 
 MAX_FAILURES = 64  # of one process; the last are kept
@@ -37,8 +38,9 @@ _DEFAULTS: dict[str, Any] = {
     "number": UNKNOWN,  # of a step
     **dict.fromkeys(WORK_ARGS, 0.0),  # of a step
     "is_queued": False,  # it is a call that ran on a GPU
+    "is_untimed": False,  # it is a request that says nothing of its server's speed
 }
-_NEEDS_ARGS = (Role.STEP | Role.NUMBERED_CALL | Role.ON_GPU).value
+_NEEDS_ARGS = (Role.STEP | Role.NUMBERED_CALL | Role.ON_GPU | Role.REQUEST).value
 _ROW_BYTES = sum(np.dtype(each).itemsize for each in _DTYPES.values())
 _CAPACITIES = (64, 4096, 32_768, 131_072, 1 << 20)  # rows; the last is enough for a full trace
 _OBJECT_BYTES = 200  # about what Python needs to keep one range's args
@@ -116,6 +118,10 @@ class CollectedRanges:
 
         if not self.has_dry_time:
             self.has_dry_time = any(b'"dry_ms":' in text for text in having(Role.ON_GPU)[1])
+
+        rows, texts = having(Role.REQUEST)
+        if untimed := set(filter(is_untimed, set(texts))):
+            self._set("is_untimed", rows[[text in untimed for text in texts]], True)
 
         rows, texts = having(Role.NUMBERED_CALL)
         if len(rows):

@@ -3,10 +3,18 @@
 from dataclasses import dataclass
 
 from profd.events import UNCAUGHT_EXCEPTION, Batch, Details
-from profd.evidence import COMPILE, INPUT_SHAPES, RECOMPILE_LIMIT, SKIPPED_UPDATE, THREAD_EXCEPTION
+from profd.evidence import (
+    COMPILE,
+    INPUT_SHAPES,
+    LOOP_STALL,
+    RECOMPILE_LIMIT,
+    SKIPPED_UPDATE,
+    THREAD_EXCEPTION,
+)
 from profd.stacks import Stack
 from profd.summaries.building.args import own_args_as_json, parse_args, whole_number
 from profd.summaries.building.counters import CollectedCounters
+from profd.summaries.building.stalls import StallMark
 from profd.summaries.tables import TableSet, Window
 
 EXCEPTION = UNCAUGHT_EXCEPTION[0]
@@ -14,6 +22,7 @@ FATAL_SIGNAL = "fatal signal"
 NO_MEMORY = "out of memory"
 EXITED = "exited"
 MAX_USER_MARKS = 256  # names, of one process
+_MAX_STALLS = 2000  # of one process; a loop has at most ten a second
 
 _DAEMONS_CATEGORIES = ("loss", "gpu", "process")  # its marks have no id
 _CLIENTS_MARKS = (
@@ -39,6 +48,7 @@ class CollectedMarks:
 
     def __init__(self, window: Window, counters: CollectedCounters) -> None:
         self.skips: list[int] = []  # when updates were skipped
+        self.stalls: list[StallMark] = []
         self._window = window
         self._counters = counters
         self._marks: dict[tuple[str, str, bool], _Last] = {}  # the last is whether it is profd's
@@ -46,7 +56,8 @@ class CollectedMarks:
     def add(self, batch: Batch) -> None:
         """Takes a batch that has only marks."""
         since, until = self._window
-        for index, details, at, id in batch.rows[["label", "details", "start", "id"]].tolist():
+        rows = batch.rows[["label", "details", "start", "id", "tid"]].tolist()
+        for index, details, at, id, tid in rows:
             name, category = batch.labels[index][:2]
             own, times = batch.details[details], 1
             is_daemons = not id and category in _DAEMONS_CATEGORIES
@@ -60,6 +71,8 @@ class CollectedMarks:
                 continue
             if (name, category) == SKIPPED_UPDATE:
                 self.skips.append(at)
+            if (name, category) == LOOP_STALL and len(self.stalls) < _MAX_STALLS:
+                self.stalls.append(StallMark(at, tid, parse_args(own.args)))
             is_always_kept = is_daemons or (name, category) in _CLIENTS_MARKS
             key = name, category, is_always_kept or category == COMPILE
             if not (last := self._marks.get(key)):

@@ -1,6 +1,7 @@
 """The tables `samples` and `last_samples`: the time at each stack, and each thread's last."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from profd.events import RUNNABLE, RUNNING, Batch
 from profd.stacks import NOT_SAMPLED, Stack
@@ -14,6 +15,7 @@ _ENDING_SAMPLES = 8  # a Python thread that is ending has no frames left; look t
 _SAMPLE = np.dtype(
     [
         ("tid", "u4"),
+        ("task", "u4"),
         ("stack", "i4"),
         ("is_running", "?"),
         ("is_runnable", "?"),
@@ -21,6 +23,7 @@ _SAMPLE = np.dtype(
         ("weight", "i8"),
     ]
 )
+Samples = NDArray[np.void]  # of that type
 
 
 class CollectedSamples:
@@ -35,6 +38,15 @@ class CollectedSamples:
     def size(self) -> int:
         return len(self._samples)
 
+    @property
+    def samples(self) -> Samples:
+        return np.frombuffer(self._samples, _SAMPLE)
+
+    @property
+    def stacks(self) -> list[Stack]:
+        """A sample's `stack` is an index into these."""
+        return list(self._stacks)
+
     def add(self, batch: Batch) -> None:
         """Takes a batch that has only samples. Each stands for the time before it was taken."""
         options, rows = self._options, batch.rows
@@ -44,7 +56,7 @@ class CollectedSamples:
             for each in batch.details
         ]
         samples = np.empty(len(rows), _SAMPLE)
-        samples["tid"] = rows["tid"]
+        samples["tid"], samples["task"] = rows["tid"], rows["task"]
         samples["stack"] = np.array(numbers)[rows["details"]]
         for column, label in ("is_running", RUNNING), ("is_runnable", RUNNABLE):
             samples[column] = np.array([each == label for each in batch.labels])[rows["label"]]
@@ -61,13 +73,13 @@ class CollectedSamples:
         self, tables: TableSet, pid: int, within: Intervals | None, outside: Intervals
     ) -> list[Stack]:
         """Keeps the samples taken `within` and `outside` those times. Returns their stacks."""
-        samples = np.frombuffer(self._samples, _SAMPLE)
+        samples = self.samples
         if within is not None:
             samples = samples[holds(within, samples["stop"])]
         samples = samples[~holds(outside, samples["stop"])]
         if not len(samples):
             return []
-        stacks = list(self._stacks)
+        stacks = self.stacks
         ids = np.array([stack.id for stack in stacks], object)
 
         keys = "tid", "stack", "is_running", "is_runnable"
@@ -82,11 +94,11 @@ class CollectedSamples:
         is_seen = np.array([stack.frames != (NOT_SAMPLED,) for stack in stacks])
         samples = samples[is_seen[samples["stack"]]]
         by_time = samples[np.lexsort((samples["stop"], samples["tid"]))]
-        last_rows = []
+        by_time, last_rows = by_time[[*keys, "stop"]], []
         for run in runs(by_time["tid"]):
             latest = by_time[run][-_ENDING_SAMPLES:][::-1].tolist()
             with_lines = [each for each in latest if stacks[each[1]].innermost_line]
-            tid, stack, is_running, is_runnable, at, _ = (with_lines or latest)[0]
+            tid, stack, is_running, is_runnable, at = (with_lines or latest)[0]
             last_rows.append(
                 (pid, tid, ids[stack], is_running or is_runnable, at, bool(with_lines))
             )

@@ -68,7 +68,8 @@ def find_loops(ranges: Ranges) -> list[Loop]:
 
 
 def _candidates(ranges: Ranges, rows: Integers) -> Integers:
-    return ranges.finished(rows[~(ranges.has(_NOT_A_LOOP, rows) | ranges.may_overlap(rows))])
+    is_no_loop = ranges.has(_NOT_A_LOOP, rows) | ranges.may_overlap(rows)
+    return ranges.finished(rows[~(is_no_loop | ranges.rows["is_untimed"][rows])])
 
 
 def _largest_repeated(ranges: Ranges) -> list[int]:

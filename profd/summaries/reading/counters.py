@@ -20,6 +20,7 @@ PLOTTED = re.compile(
 _COMPARED = (
     *(evidence.CPU_THROTTLED, evidence.CPUS_ALLOWED, evidence.MAJOR_FAULTS, evidence.DISK_READ),
     *(evidence.PRIVATE_MEMORY, evidence.RUN_QUEUE_DELAY, evidence.IO_PRESSURE),
+    evidence.LOOP_LAG,
 )
 _WITH_TREND = "|".join([PLOTTED.pattern, *_COMPARED])
 

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from profd.events import TrackKind
 from profd.summaries.building.steps import WARM_UP
 from profd.summaries.merge import Merge
 from profd.summaries.names import STEPS
+from profd.summaries.servers import are_requests
 from profd.summaries.tables import (
     NOT_TRAINING,
     STEP_FIGURES,
@@ -26,6 +28,7 @@ from profd.summaries.tables import (
 from profd.summaries.timing import Timing
 
 GPU_STEPS = "step (on the GPU)"  # the key of the same steps, for as long as they lasted there
+MIN_NORMAL_SHARE = 0.1  # of requests; all the others may be slow ones
 _MAX_LOOPS = 8  # of one process; those with the most time are kept
 _ROWS_AT_ONCE = 250_000  # but a loop is always read whole
 _MAX_POINTS = 400  # the blocks of one loop, and the bins of its plot
@@ -91,6 +94,15 @@ class Loop:
         return self.end - self.first.start
 
     @property
+    def is_of_requests(self) -> bool:
+        return are_requests(self.name, self.last.track_kind)
+
+    @property
+    def is_of_tasks(self) -> bool:
+        """Whether it is of requests that run as asyncio tasks."""
+        return self.is_of_requests and self.last.track_kind == TrackKind.TASK
+
+    @property
     def is_concurrent(self) -> bool:
         """Whether its iterations overlap, as requests do. Their figures then count a time often."""
         return bool(self.blocks["duration"].sum() > _MAX_OVERLAP * self.span)
@@ -132,7 +144,10 @@ def _loop_of(
     table["number"] = np.where(table["number"] == UNKNOWN, positions, table["number"])
 
     table["training"] = (durations - sum(table[phase] for phase in NOT_TRAINING)).clip(0)
-    usual = _usual_nearby(table["training"] / calls)
+    usual, middle = _usual_nearby(table["training"] / calls), 0.5
+    if name != GPU_STEPS and are_requests(name, table["track_kind"][-1]):
+        middle = MIN_NORMAL_SHARE
+        usual[:] = np.quantile(durations / calls, middle)
 
     def iteration(row: int) -> Iteration:
         values = [int(table[column][row]) for column in _COLUMNS]
@@ -146,7 +161,7 @@ def _loop_of(
     if len(warm):
         with_detail = warm[table["start"][warm] >= detail_from]
         choices = with_detail if len(with_detail) else warm
-        typical = iteration(choices[np.abs(durations[choices] - timing.quantile(0.5)).argmin()])
+        typical = iteration(choices[np.abs(durations[choices] - timing.quantile(middle)).argmin()])
     slow = warm[durations[warm] > _OUTLIER_FACTOR * usual[warm]]
     slowest = slow[np.argsort(usual[slow] - durations[slow])[:points]]
     # A program's last step may hold all that it does before it ends.

@@ -64,6 +64,27 @@ class Mark(NamedTuple):
     times: int
 
 
+class Stall(NamedTuple):
+    """A time in which an event loop was held up. See the table `stalls`."""
+
+    stack: Stack | None
+    other_stack: Stack | None
+    pid: int
+    tid: int
+    start: int
+    stop: int
+    tasks: int
+    delayed: int
+    is_running: bool
+    is_one_call: bool
+    has_full_gc: bool
+    is_startup: bool
+
+    @property
+    def duration(self) -> int:
+        return self.stop - self.start
+
+
 @dataclass
 class Span:
     """One range: one that is open, unfinished or failed, or the last to finish."""
@@ -116,6 +137,7 @@ class ProcessSummary:
     failures: list[Span] = field(default_factory=list)  # in the order in which they ended
     unended: list[Span] = field(default_factory=list)
     last_range: Span | None = None
+    stalls: list[Stall] = field(default_factory=list)  # in order
     attempt: int = 0  # how many processes had its rank before it
     collectives: int = 0
     entered: dict[str, int] = field(default_factory=dict)  # the last collective of each channel

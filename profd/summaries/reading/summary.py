@@ -16,6 +16,7 @@ from profd.summaries.reading.processes import (
     Mark,
     Processes,
     ProcessSummary,
+    Stall,
     add_phases,
     add_spans,
     add_work,
@@ -25,6 +26,7 @@ from profd.summaries.reading.scopes import Scopes, ScopeTree, read_scopes, regro
 from profd.summaries.reading.threads import register_leading_threads
 from profd.trace.catalog import Catalog
 
+MAX_STALLS = 100_000  # of event loops; the longest are read
 _MAX_POINTS = 400  # in a counter's trend
 _MIN_POINTS = 16
 _MAX_TOTAL_POINTS = 40_000  # shared among the processes, to bound memory
@@ -139,7 +141,7 @@ def _add_code(
             sum(weight), max(stop)
         FROM ({samples}) JOIN groups USING (process) LEFT JOIN leading_threads USING (process, tid)
         GROUP BY ALL ORDER BY ALL""")
-    last_samples, marks = [], []
+    last_samples, marks, stalls = [], [], []
     if query.processes:
         last_samples = merge.rows(
             f"SELECT stack, process, tid, start, is_running FROM ({merge.last_samples})"
@@ -147,7 +149,12 @@ def _add_code(
         marks = merge.rows(f"""
             SELECT stack, process, name, start, args, times FROM ({merge.marks})
             WHERE is_profds ORDER BY start, name""")
+        stalls = merge.rows(f"""
+            SELECT stack, other_stack, process, {", ".join(Stall._fields[3:])} FROM ({merge.stalls})
+            QUALIFY row_number() OVER (ORDER BY stop - start DESC, start) <= {MAX_STALLS}
+            ORDER BY start""")
     ids = {row[0] for rows in (weights, last_samples, marks) for row in rows}
+    ids.update(id for row in stalls for id in row[:2])
     stacks = merge.stacks(ids.union(call_sites.values()), with_source)
 
     for id, group, state, is_leading, thread, weight, stop in weights:
@@ -158,6 +165,9 @@ def _add_code(
     summary.call_sites = {name: stacks[id].frames[-1] for name, id in call_sites.items()}
     for id, pid, own_tid, at, is_running in last_samples:
         summary.processes[pid].last_samples[own_tid] = LastSample(at, is_running, stacks[id])
+    for id, other_id, *fields in stalls:
+        stall = Stall(stacks.get(id), stacks.get(other_id), *fields)
+        summary.processes[stall.pid].stalls.append(stall)
     for id, pid, name, at, args, times in marks:
         known = summary.processes[pid].marks
         times += known[name].times if name in known else 0

@@ -263,7 +263,7 @@ class TestFailOn:
 
     def test_an_unknown_check_is_refused_with_the_choices(self, host):
         errors = call_profctl(host, "advise", "--fail-on", "hung", code=2).stderr
-        assert "there is no check 'hung'; choose from any, communication," in errors
+        assert "there is no check 'hung'; choose from any, blocked_loop," in errors
 
 
 def test_idle_helpers_come_last_in_the_view_by_code(job):

@@ -1,0 +1,168 @@
+"""What the watcher has found, and which of that is news. `status` and metrics read it."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+from profd.daemon.peers import Owner
+
+Row = dict[str, Any]  # a finding, as `advise --format json` gives it
+
+_MUCH_WORSE = 2  # times the figure that was last reported
+_RECURRENCE_S = 300  # a fault that comes and goes has ended when it stays away for this long
+HANG_OVER_S = 5  # and a hang, when its process has been gone for this long
+_CRASH_ACTIVE_S = 600
+_SHOWN_S = 3600  # for which one that has ended is still listed
+_MAX_SHOWN = 50
+_MAX_KEPT = 1000  # of one owner
+
+
+class State(str, Enum):
+    NEW = "new"
+    WORSE = "worse"
+    ENDED = "ended"
+
+
+def _key_of(row: Row) -> tuple[object, ...]:
+    """What stays the same from one look to the next. The rank that a finding names may not."""
+    check, facts = row["check"], row["evidence"]
+    whose = facts["job"], facts["pid"] if check == "crash" or not facts["job"] else None
+    if check == "hang":
+        return check, *whose, facts["time"] if facts.get("ranges") else None
+    if check == "blocked_loop":
+        return check, *whose, row["where"].partition(" (")[0]
+    return check, *whose, facts.get("phase"), facts.get("uuid")
+
+
+def _severity(row: Row) -> float:
+    """It has no figure that grows only because the fault goes on, such as its cost."""
+    facts = row["evidence"]
+    if "after_s" in facts:
+        return float(facts["after_s"])
+    return float(facts.get("longest_s") or facts.get("duration_s") or facts.get("share") or 0)
+
+
+def over_at(row: Row) -> float:
+    """When it counts as over, unless it is seen again. It may be infinity."""
+    facts = row["evidence"]
+    if "stuck_s" in facts:
+        return float(facts["time"] + facts["stuck_s"] + HANG_OVER_S)
+    grace = 0 if "after_s" in facts else _RECURRENCE_S
+    return float(facts.get("until") or math.inf) + grace
+
+
+class Look(NamedTuple):
+    """The time that one diagnosis covered, in Unix seconds."""
+
+    since: float  # 0 if it had the whole life of the running jobs
+    until: float
+    is_quick: bool = False
+
+
+@dataclass(eq=False)
+class Entry:
+    owner: Owner
+    row: Row
+    state: State  # as it was last reported
+    reported_at: float  # in Unix seconds, as is the next
+    began: float
+    severity: float  # when it was last reported
+    is_ongoing: bool
+    is_recent: bool  # only quick looks have found it; a job's whole life may dilute it
+    id: int = field(default_factory=itertools.count(1).__next__)
+
+    @property
+    def check(self) -> str:
+        return str(self.row["check"])
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return dict(self.row["evidence"])
+
+    @property
+    def is_active(self) -> bool:
+        if self.check == "crash":
+            return time.time() < self.reported_at + _CRASH_ACTIVE_S
+        return self.is_ongoing
+
+    def describe(self) -> Row:
+        return self.row | {
+            "id": self.id,
+            "state": self.state.value,
+            "active": self.is_active,
+            "reported_at": round(self.reported_at, 3),
+            "uid": self.owner.uid,
+        }
+
+    def is_ended_by_absence_from(self, look: Look) -> bool:
+        if not self.is_ongoing or self.reported_at >= look.until:
+            return False
+        if self.row["evidence"].get("until"):
+            return look.is_quick and over_at(self.row) <= look.until
+        return look.since <= self.began and (look.is_quick or not self.is_recent)
+
+    def end(self) -> "Entry":
+        self.state, self.reported_at, self.is_ongoing = State.ENDED, time.time(), False
+        return self
+
+
+class Findings:
+    """Owned by the event loop. Any thread may call `entries`."""
+
+    def __init__(self) -> None:
+        self.problem: str | None = None  # why the watcher's last look failed
+        self.hook_problem: str | None = None
+        self._owners: dict[Owner, dict[tuple[object, ...], Entry]] = {}
+
+    def entries(self, viewer: Owner | None = None) -> list[Entry]:
+        owners = self._owners.copy().items()
+        return [e for owner, own in owners if viewer in (None, owner) for e in own.copy().values()]
+
+    def describe(self, viewer: Owner | None) -> list[Row]:
+        """The active ones come first, and then the latest."""
+        since = time.time() - _SHOWN_S
+        shown = [
+            each for each in self.entries(viewer) if each.is_active or each.reported_at > since
+        ]
+        shown.sort(key=lambda each: (not each.is_active, -each.reported_at))
+        return [each.describe() for each in shown[:_MAX_SHOWN]]
+
+    def update(self, owner: Owner, rows: list[Row], look: Look) -> list[Entry]:
+        """Takes all that a look found, and returns what is to be reported."""
+        known = self._owners.setdefault(owner, {})
+        found = {_key_of(row): row for row in reversed(rows)}  # the first is the most costly
+        absent = (entry for key, entry in known.items() if key not in found)
+        news = [entry.end() for entry in absent if entry.is_ended_by_absence_from(look)]
+        for key, row in reversed(found.items()):
+            entry, facts = known.get(key), row["evidence"]
+            is_ongoing = over_at(row) > look.until and row["check"] != "crash"
+            last_seen = facts.get("until") or (look.until if is_ongoing else 0)
+            if not entry or (not entry.is_ongoing and last_seen > entry.reported_at):
+                began, severity = facts.get("time") or look.since, _severity(row)
+                known[key] = Entry(
+                    owner, row, State.NEW, time.time(), began, severity, is_ongoing, look.is_quick
+                )
+                news.append(known[key])
+            elif entry.is_ongoing:
+                entry.row, entry.is_recent = row, entry.is_recent and look.is_quick
+                if not is_ongoing:
+                    news.append(entry.end())
+                elif _severity(row) >= _MUCH_WORSE * entry.severity > 0:
+                    entry.state, entry.reported_at = State.WORSE, time.time()
+                    entry.severity = _severity(row)
+                    news.append(entry)
+        for key in list(known)[:-_MAX_KEPT]:
+            del known[key]
+        return news
+
+    def end_unless(self, is_running: Callable[[Entry], bool]) -> Iterator[Entry]:
+        """Ends the findings of jobs that have ended, and forgets owners that have long gone."""
+        for owner, known in list(self._owners.items()):
+            yield from (e.end() for e in known.values() if e.is_ongoing and not is_running(e))
+            since = time.time() - _SHOWN_S
+            if not any(is_running(each) or each.reported_at > since for each in known.values()):
+                del self._owners[owner]
