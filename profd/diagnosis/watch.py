@@ -5,6 +5,7 @@
 It reads a JSON list of paths from stdin, and writes their `findings` and its `cpu_s` to REPLY.
 """
 
+import contextlib
 import json
 import logging
 import os
@@ -30,6 +31,8 @@ def _of_this_host(finding: Finding) -> Finding:
 
 def main() -> None:
     os.nice(_NICENESS)
+    with contextlib.suppress(OSError):  # outside a cgroup, Linux may share the CPU by session
+        Path("/proc/self/autogroup").write_text(str(_NICENESS))
     logging.disable()
     inputs = [Input.of_path(Path(each), required=False) for each in json.load(sys.stdin)]
     findings = []

@@ -19,6 +19,7 @@ from tests.support.requirements import require
 
 BIN = Path(sys.executable).parent
 TIMEOUT = 60  # seconds for anything that should be quick, with room for a busy machine
+_WITH_LOOP_MONITOR = ("servers/", "analysis/healthy_server", "analysis/idle")
 
 
 def until(condition, what="the condition", timeout=TIMEOUT, pause=0.02):
@@ -216,8 +217,14 @@ class Host:
         return copy
 
     def start(self, name, *arguments, **options):
-        """Starts tests/programs/NAME.py."""
-        return self.spawn(sys.executable, self.copy_program(name), *arguments, **options)
+        """Starts tests/programs/NAME.py.
+
+        The event loop's monitor adds marks by chance, so most programs with a loop have it off.
+        """
+        program = self.copy_program(name)
+        if "asyncio" in program.read_text() and not name.startswith(_WITH_LOOP_MONITOR):
+            options["env"] = {"PROFD_PROFILE_API": "false"} | (options.get("env") or {})
+        return self.spawn(sys.executable, program, *arguments, **options)
 
     def daemon(self, *flags, wrapper=(), options=None, env=None, **settings):
         """Starts profd with `settings` as flags, and waits until it answers.

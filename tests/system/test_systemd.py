@@ -10,7 +10,7 @@ from contextlib import closing
 import pynvml
 import pytest
 
-from tests.support.host import Host, until
+from tests.support.host import BIN, Host, until
 from tests.support.nvml import ALL
 from tests.support.paths import CHECKOUT
 from tests.support.recording import summary_of
@@ -49,7 +49,8 @@ def sandboxed(standin):
         shutil.copy(standin / "libnvidia-ml.so.1", host.root)
         systemd.override(f"Environment=LD_LIBRARY_PATH={host.root}")
         systemd.write_settings(
-            'output_dir = "/srv/my traces 100%"\nmetrics_address = "127.0.0.1:80"'
+            'output_dir = "/srv/my traces 100%"\nmetrics_address = "127.0.0.1:80"\n'
+            'on_finding = ["cp", "/proc/self/status", "/srv/my traces 100%/hook"]'
         )
         systemd.profctl("install-service")
         yield systemd
@@ -77,6 +78,18 @@ class TestInsideItsSandbox:
         status = sandboxed.status()
         assert status["recording"]
         assert "cannot serve metrics" in status["problems"][0]
+
+    def test_it_tells_only_its_user_of_a_death_and_its_hook_has_no_capability(self, sandboxed):
+        job = sandboxed.start("servers/watched_job", "die", user="alice")
+        job.reached()
+        job.go_on()
+        saved = sandboxed.path("/srv/my traces 100%/hook")
+        status = until(lambda: saved.exists() and saved.read_text())
+        assert all(f"Cap{each}:\t{0:016}" in status for each in ("Inh", "Prm", "Eff", "Amb"))
+        assert "no such shard" in sandboxed.profctl("status", user="alice").stdout
+        other_user = "setpriv", "--reuid=65534", BIN / "profctl", "status"
+        assert "Finding  none" in sandboxed.run(*other_user).stdout
+        assert "(hidden)" in sandboxed.profctl("config", user="alice").stdout
 
     def test_it_samples_another_users_program_with_ebpf(self, sandboxed):
         def sampler():

@@ -84,7 +84,7 @@ def test_users_see_only_their_own():
 @pytest.mark.parametrize("longest_s", [0, 20])
 def test_a_silence_is_looked_at_within_25_s_of_any_threshold_and_then_no_more(longest_s):
     silence, looks = silences._silence(0, longest_s * SECOND), [0]
-    for now in range(0, 1000, 3):
+    for now in range(0, 1000, 5):
         if silence.is_due(now * SECOND, looks[-1] * SECOND):
             looks.append(now)
     last = max(60, 10 * longest_s)

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _SECOND = 10**9
 _POLL_S = 1.0
-_SILENCE_PERIOD = 3 * _SECOND  # between reads of the clients' open ranges
+_SILENCE_PERIOD = 5 * _SECOND  # between reads of the clients' open ranges
 _SETTLING = _SECOND  # after a death, in which its victims die too
 _ROUTINE_SHARE = 0.002  # of a core, for all owners together
 _QUICK_SHARE = 0.05  # of a core, for one owner, once it has used up the next

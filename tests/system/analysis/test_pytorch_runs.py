@@ -11,7 +11,7 @@ from tests.support.analysis import by_name, call_export, only_finding, served_ho
 from tests.support.fork_server import ForkServer
 from tests.support.traces import Trace
 
-pytestmark = [pytest.mark.long, pytest.mark.xdist_group("analysis_of_pytorch")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("analysis_of_pytorch")]
 
 
 @pytest.fixture(scope="module")
