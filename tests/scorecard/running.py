@@ -135,6 +135,7 @@ class Recorder:
         # A setting of the daemon's, such as this one, gets the command a private daemon.
         flags = [f"--set=output_dir={job.folder / 'traces'}", *["--torch"] * job.torch]
         flags += ["--asgi"] * job.asgi
+        flags += ["--set=watch=false"]  # a dozen daemons' watchers would starve the jobs
         with (
             (job.folder / "output.txt").open("w") as output,
             # Not in the job's folder, whose path may be too long for a socket.
