@@ -23,18 +23,20 @@ class Settings:
     def change(self, values: dict[str, Any]) -> None:
         """Changes all of these settings, or raises UsageError and changes none."""
         parsed = config.parse(values)
+        file = self._sources.file() or config.default_file(self._sources.system)
         for name, value in parsed.items():
-            file = self._sources.file() or config.default_file(self._sources.system)
+            if value == getattr(self.current, name):  # a program may send back all that it read
+                continue
             if not SETTINGS[name].is_remote:
                 raise UsageError(
                     f"{name} runs a command, so it cannot be set over the socket; set it in {file} "
                     "and reload"
                 )
-            if SETTINGS[name].needs_restart and value != getattr(self.current, name):
+            if SETTINGS[name].needs_restart:
                 raise UsageError(
                     f"{name} cannot change while the daemon runs; set it in {file} and restart"
                 )
-        self._changed |= parsed
+        self._changed |= {name: each for name, each in parsed.items() if SETTINGS[name].is_remote}
         self.current = replace(self.current, **parsed)
 
     def reload(self) -> list[str]:

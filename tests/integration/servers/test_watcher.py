@@ -108,6 +108,7 @@ def test_a_death_is_reported_and_a_hook_that_fails_harms_nothing(host):
     assert problems == ["on_finding failed: it exited with code 3: no route to host"]
     with pytest.raises(Error, match="cannot be set over the socket"):
         daemon.configure(on_finding="true")
+    daemon.configure(**daemon.configure()["settings"])
 
 
 def test_run_prints_a_line_and_its_private_daemon_gives_the_hook_a_death(host):
