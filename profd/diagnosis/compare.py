@@ -268,7 +268,9 @@ class Comparison:
     def may_be_the_machine(self) -> bool:
         """Whether it all looks like a CPU that got slower by itself, as shared ones often do."""
         has_gpu = self.bad.is_on_gpu or self.bad.job.summary.processes[self.bad.pid].gpus
-        if has_gpu or self.bad.time >= _MAX_MACHINE_CHANGE * self.good.time:
+        was_dry = self.good.is_on_gpu and self.good.figures["dry"] >= self.good.time / 2
+        is_paced_by_gpu = has_gpu and (self.is_gpu_bound or not was_dry)
+        if is_paced_by_gpu or self.bad.time >= _MAX_MACHINE_CHANGE * self.good.time:
             return False
         line = self.find(Kind.LINE)
         if (
