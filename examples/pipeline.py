@@ -22,7 +22,7 @@ async def load(batches, numbers):
     for number in numbers:
         async with profd.range("load batch", args={"batch": number}, flow_out=number):
             async with profd.range("fetch", domain="storage"):
-                await asyncio.sleep(0.9 if number == SLOW_BATCH else 0.08)
+                await asyncio.sleep(1.2 if number == SLOW_BATCH else 0.08)
             with profd.range("decode"):
                 inputs = random.standard_normal((ROWS, WIDTH), np.float32)
         batches[number].put(inputs)

@@ -39,6 +39,7 @@ _EVENT_LOOP_FILES = ("selectors.py", "socketserver.py")
 _MAX_PRODUCERS = 64  # processes whose samples are read
 _MAX_NAMED_THREADS = 2
 _MIN_STARVED_SHARE = 0.4  # of a worker's time, without a core
+_MIN_PRODUCING_SHARE = 0.15  # of the time
 _MIN_DISK_PRESSURE = 20  # percent
 _MAX_QUEUED = 60 * SECOND  # of work that a dead thread may have left in its queue
 LATELY = 5 * SECOND  # a process that was seen this near some time was there then
@@ -149,6 +150,9 @@ def follow_data(job: Job, pid: int, window: Window, range_name: str | None) -> C
     weights = weights_of(summary, lambda sampled: is_loading(sampled.stack))
     if not weights and (not own or waits_for_another(own.stack)):
         weights = weights_of(summary, lambda each: each.thread != thread and _is_producing(each))
+        # A thread that is nearly idle, as an event loop that awaits is, did not cause the wait.
+        if weights.total() < _MIN_PRODUCING_SHARE * (window[1] - window[0]):
+            weights.clear()
     if not (found := telling_line(weights)):
         where = own or (job.site_of(range_name) if range_name else NO_LINE)
         is_own_line = own and not waits_for_another(own.stack)
