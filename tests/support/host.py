@@ -222,7 +222,7 @@ class Host:
         The event loop's monitor adds marks by chance, so most programs with a loop have it off.
         """
         program = self.copy_program(name)
-        if "asyncio" in program.read_text() and not name.startswith(_WITH_LOOP_MONITOR):
+        if b"asyncio" in program.read_bytes() and not name.startswith(_WITH_LOOP_MONITOR):
             options["env"] = {"PROFD_PROFILE_API": "false"} | (options.get("env") or {})
         return self.spawn(sys.executable, program, *arguments, **options)
 
