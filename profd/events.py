@@ -4,6 +4,7 @@ A batch holds its events as NumPy rows, so that the daemon handles a million a s
 Python object for each. Times are ns of CLOCK_MONOTONIC.
 """
 
+import signal
 import struct
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum
@@ -106,6 +107,10 @@ class Vanished(Enum):
     REBOOT = "reboot"
     DAEMON_KILLED = "daemon_killed"  # while it was recording the process
     DAEMON_AWAY = "daemon_away"  # it had stopped, perhaps cleanly
+
+
+# A process that one of these ends was told to, and did not fail by itself.
+ASKED_TO_END = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGPIPE)
 
 
 class Exit(msgspec.Struct, frozen=True, omit_defaults=True):

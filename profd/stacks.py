@@ -45,6 +45,11 @@ class Frame(NamedTuple):
         return self.file.rpartition("/")[2]
 
     @property
+    def text(self) -> str:
+        """Its line of source, or an empty string if that is not known."""
+        return self.source.line(self.line) if self.source and self.line else ""
+
+    @property
     def is_in_library(self) -> bool:
         """Whether it is in an installed package, or in Python itself."""
         return bool(_LIBRARY.search(self.file))

@@ -11,6 +11,7 @@ from itertools import takewhile
 from profd.diagnosis.cause import Cause
 from profd.diagnosis.compare import MIN_SHARE
 from profd.diagnosis.contention import what_had_the_core
+from profd.diagnosis.follow import FOR_THE_GIL
 from profd.diagnosis.lines import Place, evidence_of, is_own, lines_of, telling_line
 from profd.diagnosis.traffic import Request, Traffic, Weights
 from profd.diagnosis.wording import NO_LINE, quoted, took
@@ -40,7 +41,6 @@ MOVE_OFF_THE_LOOP = (
     "Use an async client for that call, or move it off the loop: asyncio.to_thread() if it waits, "
     "and a process pool if it computes."
 )
-FOR_THE_GIL = "Move that thread's work to another process, or have it do less."
 _FOR_AN_AWAIT = "See why what it awaits there is slow, and give that a timeout."
 _FOR_A_LOCK = "Hold the lock for less time, and above all not across an await, or split it by key."
 _FOR_A_POOL = (
@@ -59,8 +59,7 @@ def _at(place: Place, text: str, remedy: str, cause: str) -> Cause:
 
 
 def _text_of(place: Place) -> str:
-    line = place.frames[place.lead]
-    return line.source.line(line.line) if line.source and line.line else ""
+    return place.frames[place.lead].text
 
 
 def _library_calls(stack: Stack) -> str:

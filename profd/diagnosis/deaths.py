@@ -9,13 +9,13 @@ from profd.diagnosis.job import Job
 from profd.diagnosis.lines import Place
 from profd.diagnosis.waits import is_idle_worker
 from profd.diagnosis.wording import NO_LINE, SECOND, took
+from profd.events import ASKED_TO_END
 from profd.gpu_names import Work
 from profd.stacks import Frame, Stack
 from profd.summaries.building.marks import EXCEPTION, EXITED, FATAL_SIGNAL, NO_MEMORY
 from profd.summaries.reading.processes import Mark, ProcessSummary, Span
 from profd.units import about_size
 
-ASKED_TO_END = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGPIPE)
 BY_WATCHDOG = "was aborted, as by PyTorch's watchdog when a collective times out"
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 _NEAR_LIMIT = 0.9  # a cgroup whose peak is below this share of its limit did not cause the kill

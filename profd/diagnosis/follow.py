@@ -10,16 +10,19 @@ from profd.diagnosis.lines import evidence_of
 from profd.diagnosis.period import Period
 from profd.diagnosis.throttling import FOR_THROTTLING, throttled
 from profd.diagnosis.waits import follow_data, is_at_a_queue, waits_for_another
-from profd.diagnosis.wording import NO_LINE, seconds, took
+from profd.diagnosis.wording import NO_LINE, NO_TRACE, seconds, took
 from profd.evidence import INPUT_SHAPES
 from profd.summaries.names import is_data
 
 _MIN_UNEXPLAINED = 0.3  # of the excess, to be mentioned
 _MIN_FAULTS = 100  # major page faults a second, to be mentioned
 
-FOR_GC = (
+FOR_MANY_OBJECTS = (
     "Call gc.freeze() once the model and the data are loaded, and keep fewer small Python objects "
-    "(use arrays). With many ranks, gc.disable() and collect at the same step on all of them."
+    "(use arrays)."
+)
+FOR_GC = (
+    f"{FOR_MANY_OBJECTS} With many ranks, gc.disable() and collect at the same step on all of them."
 )
 FOR_COMMUNICATION = (
     "If one rank is late, fix that first. Else send less or less often (gradient accumulation, "
@@ -30,7 +33,7 @@ _FOR_A_GPU = (
     "If its work is the same, this GPU is slow: check its clocks, its temperature and what else "
     "runs on it. If not, look for what gives it more work."
 )
-_FOR_A_THREAD = "Move that thread's work to another process, or have it do less."
+FOR_THE_GIL = "Move that thread's work to another process, or have it do less."
 _FOR_EVERYTHING = (
     "Look for what slows all its work: the CPU's clock, other machines on the same hardware, or "
     "denormal numbers (torch.set_flush_denormal)."
@@ -86,7 +89,7 @@ def _follow(comparison: Comparison) -> tuple[Cause, float]:
         return Cause(f"{found.text}.", ", ".join(["its GPU", *uuids]), _FOR_A_GPU), found.explains
     if (found := find(Kind.THREAD, share=MAJOR_SHARE)) and found.place:
         facts = {"stack": evidence_of(found.place.stack)}
-        return Cause(f"{found.text}.", str(found.place), _FOR_A_THREAD, None, facts), found.explains
+        return Cause(f"{found.text}.", str(found.place), FOR_THE_GIL, None, facts), found.explains
     return _own_work(comparison)
 
 
@@ -106,7 +109,7 @@ def _own_work(comparison: Comparison) -> tuple[Cause, float]:
         facts = {"stack": evidence_of(place.stack if place else None)}
         return Cause(f"{found.text}.", where, None, None, facts), found.explains
     if not bad.has_trace or not comparison.good.has_trace:
-        where = "only its trace could show the line; a larger max_total_size keeps those longer"
+        where = NO_TRACE
         if not phase:
             return Cause("Its trace has been deleted, and no phase explains the time.", where), 0
         text = f"Its trace has been deleted, but i{phase.text[1:]}."

@@ -44,7 +44,7 @@ def lines_of(stack: Stack) -> list[Frame]:
 
 
 def at_line(frame: Frame) -> str:
-    text = frame.source.line(frame.line)[:_MAX_SOURCE_LENGTH] if frame.source and frame.line else ""
+    text = frame.text[:_MAX_SOURCE_LENGTH]
     return f"{frame}: {text}" if text else str(frame)
 
 

@@ -67,9 +67,7 @@ def stillness_of(job: Job, pid: int, tid: int | None = None) -> Stillness | None
 
 def is_resting(seen: LastSample) -> bool:
     """Whether it is in a sleep or a prompt of its own."""
-    line = lines_of(seen.stack)[-1]
-    text = line.source.line(line.line) if line.source and line.line else ""
-    return not seen.is_running and bool(_RESTING.search(text))
+    return not seen.is_running and bool(_RESTING.search(lines_of(seen.stack)[-1].text))
 
 
 def is_in_training_loop(job: Job, stack: Stack) -> bool:

@@ -9,6 +9,7 @@ from profd.units import about_duration
 
 SECOND = 10**9
 NO_LINE = "no sample shows the line"
+NO_TRACE = "only its trace could show the line; a larger max_total_size keeps those longer"
 _MAX_LISTED = 3
 
 

@@ -1,6 +1,5 @@
 """Follows each client's steps, its last progress and its end, for the watcher and for metrics."""
 
-import signal
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -11,13 +10,23 @@ import numpy as np
 
 from profd.daemon.ingest.client import Client
 from profd.daemon.peers import Owner
-from profd.events import STEP, Batch, Ending, Exit, Kind, Label, Process, Rows, TrackKind
+from profd.events import (
+    ASKED_TO_END,
+    STEP,
+    Batch,
+    Ending,
+    Exit,
+    Kind,
+    Label,
+    Process,
+    Rows,
+    TrackKind,
+)
 
 LONG_RANGE = 3 * 10**9  # ns; only of ranges that once took this long is the longest kept
 _MAX_LONG_NAMES = 256  # of one client
 _MAX_THREADS = 1024  # of one client
 _MAX_DEATHS = 4096  # that are remembered
-_ASKED_TO_END = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGPIPE)
 
 
 @dataclass
@@ -75,7 +84,7 @@ class Death(NamedTuple):
 
 def _has_died(exit: Exit, was_in_a_range: bool) -> bool:
     """A pool ends its idle workers with SIGTERM, and a user ends a server with Ctrl-C."""
-    if exit.signal in _ASKED_TO_END or exit.error == "KeyboardInterrupt":
+    if exit.signal in ASKED_TO_END or exit.error == "KeyboardInterrupt":
         return was_in_a_range
     return bool(exit.code or exit.signal or exit.error or exit.is_abrupt)
 

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 
 from profd import evidence
 from profd.diagnosis.checks.memory import describe_rate, host_growth
-from profd.diagnosis.deaths import ASKED_TO_END, BY_WATCHDOG, Death, death_of, outline
+from profd.diagnosis.deaths import BY_WATCHDOG, Death, death_of, outline
 from profd.diagnosis.job import Finding, Job
 from profd.diagnosis.lines import Place, evidence_of, lines_of
 from profd.diagnosis.stillness import Stillness, stillness_of
 from profd.diagnosis.waits import LATELY, waits_for_another
 from profd.diagnosis.wording import SECOND, and_others, listed, nested, seconds, took, when
+from profd.events import ASKED_TO_END
 from profd.summaries.building.marks import EXCEPTION, EXITED
 from profd.text import count
 from profd.units import about_size

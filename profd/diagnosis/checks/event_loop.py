@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from enum import Enum, auto
 
-from profd.diagnosis.awaits import FOR_THE_GIL, MOVE_OFF_THE_LOOP
-from profd.diagnosis.follow import FOR_GC
+from profd.diagnosis.awaits import MOVE_OFF_THE_LOOP
+from profd.diagnosis.follow import FOR_MANY_OBJECTS, FOR_THE_GIL
 from profd.diagnosis.job import Finding, Job
 from profd.diagnosis.lines import Place, evidence_of, is_own, telling_line
 from profd.diagnosis.wording import SECOND, quoted, seconds, took, when
@@ -93,7 +93,7 @@ def _describe(job: Job, holder: _Holder, stalls: list[Stall]) -> Finding:
         who, remedy = f"Another thread, with the GIL in {quoted(place.function)},", FOR_THE_GIL
     elif holder is _Holder.GC:
         who = "Garbage collection, or a call that allocates enough to set it off,"
-        remedy = FOR_GC.partition(" With many ranks")[0]
+        remedy = FOR_MANY_OBJECTS
     message = f"{who} held the event loop of {job.who(longest.pid)}"
     if others := len({stall.pid for stall in stalls}) - 1:
         message += f" and of {count(others, 'other process', 'other processes')}"

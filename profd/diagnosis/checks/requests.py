@@ -15,7 +15,16 @@ from profd.diagnosis.compare import Comparison, Kind
 from profd.diagnosis.job import MAX_DETAIL, Finding, Job
 from profd.diagnosis.period import Period
 from profd.diagnosis.traffic import Request, Traffic, telling_args
-from profd.diagnosis.wording import SECOND, change, iterations, quoted, seconds, took, when
+from profd.diagnosis.wording import (
+    NO_TRACE,
+    SECOND,
+    change,
+    iterations,
+    quoted,
+    seconds,
+    took,
+    when,
+)
 from profd.summaries.building.intervals import Intervals, overlap, union
 from profd.summaries.reading.loops import MIN_NORMAL_SHARE, Iteration, Loop
 from profd.summaries.tables import Integers, Window
@@ -38,9 +47,9 @@ _MIN_BURST = 8  # slow requests at once
 _MAX_LOOKS = 3  # at the traces, for a slow request that no burst explains
 _MAX_ARGS = 4  # in a message
 _MAX_VALUE_LENGTH = 60  # characters
-_NO_TRACE = Cause(
+_TRACE_IS_GONE = Cause(
     "Its trace has been deleted.",
-    "only its trace could show the line; a larger max_total_size keeps those longer",
+    NO_TRACE,
     evidence={"cause": None, "stack": None},
 )
 _FOR_REQUESTS = "Give their parts ranges of their own, to see which one takes the time."
@@ -95,7 +104,7 @@ def _slowdown_of(job: Job, pid: int, loop: Loop, found: detect.Slowdown) -> Find
         return None
     after, before = (_traffic(job, pid, loop, side.window) for side in (bad, good))
     if not after or not before:
-        cause = _NO_TRACE if bad.rate <= good.rate else None  # else it may be more load
+        cause = _TRACE_IS_GONE if bad.rate <= good.rate else None  # else it may be more load
     elif _has_only_slow_ones(after, good.latency):
         return None
     else:
@@ -198,7 +207,7 @@ def _examine(
         at_once = sum(each.start < worst.end and each.end > worst.start for each in slow)
         if at_once * tail.calls / len(slow) >= _MIN_BURST:
             return None
-        return _describe(job, pid, loop, worst, slow, tail, _NO_TRACE, None, {})
+        return _describe(job, pid, loop, worst, slow, tail, _TRACE_IS_GONE, None, {})
     alike = [each for each in requests if each.duration >= tail.shortest]
     normal = [each for each in requests if each.duration < tail.shortest]
     telling = telling_args(alike, normal, request)
