@@ -87,6 +87,7 @@ class Process(msgspec.Struct, frozen=True, omit_defaults=True):
     gpus: tuple[str, ...] = ()  # the UUIDs of the GPUs that a program uses
     parent: int | None = None  # the pid of its nearest ancestor that was recorded too
     versions: tuple[tuple[str, str], ...] = ()  # such as ("torch", "2.13.0"); a GPU has `driver`
+    is_foreign: bool = False  # another tool recorded it, for a part of its life
 
     @property
     def title(self) -> str:

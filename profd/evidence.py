@@ -20,6 +20,8 @@ THREAD_EXCEPTION = "thread exception", "exception"
 INPUT_SHAPES = "input shapes", "inputs"
 LOOP_STALL = "blocked loop", "event loop"
 AWAITING = "awaiting", "event loop"  # where a task waits from now on
+CAPTURING_KERNELS = "capturing kernels", "gpu"
+KERNELS_CAPTURED = "kernels captured", "gpu"  # its args say how that went
 
 # The args of a step that say how much work it does.
 WORK_ARGS = ("samples", "tokens", "flops")

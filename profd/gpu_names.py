@@ -9,6 +9,22 @@ from enum import Enum, auto
 GPU_TIME = "gpu_time"  # the category of every range on a stream's track
 LAUNCH = "launch"  # the category of the CPU's part in a call that a GPU carries out
 
+# These categories are torch.profiler's, and a capture of kernels uses them too.
+KERNEL = "kernel"
+COPY = "gpu_memcpy"
+SET = "gpu_memset"
+GPU_RECORDS = (KERNEL, COPY, SET)  # what keeps a GPU busy
+GPU_ANNOTATION = "gpu_user_annotation"  # around the records that a range launched
+GPU_WAIT = "cuda_sync"
+ON_A_STREAM = (*GPU_RECORDS, GPU_ANNOTATION, GPU_WAIT)
+CUDA_CALL = "cuda_runtime"  # on the CPU; AMD's calls have it too
+CUDA_CALLS = (CUDA_CALL, "cuda_driver")
+PROFILER_STEP = "ProfilerStep#"  # with a number, the name of one of torch.profiler's steps
+
+# A capture draws its kernels and calls on tracks that have these thread ids, and the next ones.
+FIRST_STREAM_TID = 910_000_000
+FIRST_CALLS_TID = 920_000_000
+
 WAIT_FOR_CPU = "wait for CPU"  # the name of a range in which the stream's queue was empty
 WAIT_FOR_COMMUNICATION = "wait for communication"  # and of one in which it waited for other ranks
 
@@ -31,7 +47,7 @@ class Work(Enum):
         return _WORK_BY_CATEGORY.get(category, Work.CPU)
 
 
-_WORK_BY_CATEGORY = {GPU_TIME: Work.GPU, LAUNCH: Work.LAUNCH}
+_WORK_BY_CATEGORY = {LAUNCH: Work.LAUNCH} | dict.fromkeys((GPU_TIME, *ON_A_STREAM), Work.GPU)
 _SUFFIXES = {Work.CPU: "", Work.GPU: " (on the GPU)", Work.LAUNCH: " (launch)"}
 
 

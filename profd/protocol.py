@@ -92,6 +92,7 @@ class Start(Request, tag="start"):
     steps: Annotated[int, msgspec.Meta(ge=1, le=10**9)] | None = None
     pid: int | None = None
     job: Key | None = None
+    kernels: bool = False
 
 
 class Stop(Request, tag="stop"):

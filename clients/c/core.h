@@ -100,6 +100,9 @@ enum profd_setting {
     PROFD_SETTING_COMMUNICATION = 1 << 5,
 };
 
+/* A request for kernels has the number of steps in this many low bits, and the first step above. */
+enum { PROFD_CAPTURE_STEP_BITS = 16 };
+
 enum profd_placement {
     PROFD_NESTED,    /* inside the track's innermost open range */
     PROFD_OWN_TRACK, /* on a track to itself, so that it may overlap other ranges */
@@ -128,6 +131,10 @@ PROFD_EXPORT void profd_core_pause(bool paused);
 PROFD_EXPORT bool profd_core_is_paused(void);
 /* Returns this process's settings, as bits of enum profd_setting, or 0 until a daemon sets them. */
 PROFD_EXPORT uint32_t profd_core_settings(void);
+/* Returns the daemon's request for kernels, or 0. */
+PROFD_EXPORT uint64_t profd_core_capture_request(void);
+/* Returns the share of the ring that the daemon has yet to read, from 0 to 1. */
+PROFD_EXPORT double profd_core_ring_use(void);
 PROFD_EXPORT void profd_core_count_loss(enum profd_loss cause);
 
 /* Publishes a declaration for this process and those that it forks, without connecting. Empty text

@@ -85,6 +85,7 @@ struct header {
     shared_word paused;   /* the exception: the program writes it, but seldom */
     shared_word settings; /* enum profd_setting */
     uint64_t parent_pid;  /* written once by the program, as it sees it; older ones leave 0 */
+    shared_word capture; /* the steps whose kernels are wanted, or 0: see PROFD_CAPTURE_STEP_BITS */
     _Alignas(64) shared_word lost_reported[LOSS_COUNT]; /* how much of `lost` is in a trace */
 };
 

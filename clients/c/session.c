@@ -140,6 +140,18 @@ uint32_t profd_core_settings(void) {
     return session ? (uint32_t)LOAD(session->shared->header.settings, relaxed) : 0;
 }
 
+uint64_t profd_core_capture_request(void) {
+    struct session *session = existing_session();
+    return session ? LOAD(session->shared->header.capture, relaxed) : 0;
+}
+
+double profd_core_ring_use(void) {
+    struct session *session = existing_session();
+    if (!session) return 0;
+    uint64_t tail = LOAD(session->shared->header.tail, acquire);
+    return (double)(LOAD(session->shared->header.head, relaxed) - tail) / (double)session->capacity;
+}
+
 void profd_core_count_loss(enum profd_loss cause) {
     struct session *session = ensure_session();
     if (session) count_loss(session, cause);

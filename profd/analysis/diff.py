@@ -4,14 +4,17 @@ import math
 import statistics
 from typing import NamedTuple
 
+from profd.analysis.kernel_tables import gpu_rows
 from profd.analysis.stats import Row, name_pattern
 from profd.diagnosis.job import QUERY
 from profd.diagnosis.runs import Run, changed_versions, reasons
 from profd.diagnosis.wording import took
+from profd.gpu_names import GPU_RECORDS
+from profd.kernels.loading import has_kernels
 from profd.summaries.engine import QueryEngine
-from profd.summaries.names import OTHER_NAMES, Name
+from profd.summaries.names import OTHER_NAMES, Name, unnumbered
 from profd.summaries.reading.query import Query
-from profd.summaries.reading.scopes import by_name
+from profd.summaries.reading.scopes import by_name, regroup
 from profd.summaries.timing import Timing
 
 MIN_CALLS = 5  # on each side, for a verdict
@@ -122,6 +125,24 @@ def _describe_steps(a: Run, b: Run) -> list[str]:
     return lines + versions
 
 
+def _is_kernel(name: Name) -> bool:
+    return name.category in GPU_RECORDS
+
+
+def _describe_gpus(before: QueryEngine, after: QueryEngine) -> list[str]:
+    """Where both sides have kernels, says how a GPU spends a step, by the mean of all of them."""
+    a, b = ([row for row in gpu_rows(each) if row["steps"]] for each in (before, after))
+
+    def mean(rows: list[Row], key: str) -> str:
+        return took(1e6 * statistics.fmean(row[key] / row["steps"] for row in rows))
+
+    parts = {"compute_ms": "compute", "exposed_ms": "exposed communication", "idle_ms": "idle"}
+    lines = (
+        f"  {text}: {mean(a, key)} in A and {mean(b, key)} in B" for key, text in parts.items()
+    )
+    return ["In a step with kernels, a GPU's time is:", *lines] if a and b else []
+
+
 class Diff(NamedTuple):
     opening: list[str]  # lines about the steps, if both sides have some
     rows: list[Row]
@@ -132,21 +153,30 @@ def diff(before: QueryEngine, after: QueryEngine, name: str | None = None) -> Di
     pattern = name_pattern(name)
     query = Query(wanted=pattern) if pattern else QUERY
     summaries = [each.summarize(query) for each in (before, after)]
-    a, b = (by_name(each.all_scopes) for each in summaries)
+    a, b = (by_name(regroup(each.all_scopes.items(), unnumbered)) for each in summaries)
     totals = {n: max(side[n].total for side in (a, b) if n in side) for n in [*a, *b]}
     # One range around the whole program would make all the others look small.
-    repeated = (t.total for side in (a, b) for t in side.values() if t.count >= MIN_CALLS)
-    min_total = _MIN_SHARE * max(repeated, default=0)
+    repeated = [(n, t) for side in (a, b) for n, t in side.items() if t.count >= MIN_CALLS]
+    # Kernels are measured against each other, since only a few steps have them.
+    largest = {
+        is_kernel: max((t.total for n, t in repeated if _is_kernel(n) == is_kernel), default=0)
+        for is_kernel in (False, True)
+    }
+    matters = {
+        name for name, time in totals.items() if time >= _MIN_SHARE * largest[_is_kernel(name)]
+    }
     rows = [
         _row(each, a.get(each), b.get(each))
-        for each, total in totals.items()
-        if each != OTHER_NAMES and (pattern.search(each.name) if pattern else total >= min_total)
+        for each in totals
+        if each != OTHER_NAMES and (pattern.search(each.name) if pattern else each in matters)
     ]
     opening = []
     if not pattern:
         _mark_general(rows, a, b)
         run_a, run_b = map(Run.of, (before, after), summaries)
         opening = _describe_steps(run_a, run_b) if run_a and run_b else []
+        if has_kernels(before.catalog) and has_kernels(after.catalog):
+            opening += _describe_gpus(before, after)
     order = ["slower", "faster", "new", "gone", "general", "too few", "same"]
     rows.sort(
         key=lambda row: (row["category"] != "step", order.index(row["verdict"]), -_weight(row))

@@ -12,6 +12,7 @@ from profd.analysis.outcomes import Outcomes
 from profd.analysis.saving import draft_of
 from profd.analysis.spilled_flows import SpilledFlows
 from profd.events import Process
+from profd.gpu_names import GPU_RECORDS
 from profd.stacks import Sample, ThreadState
 from profd.trace.catalog import Catalog
 from profd.trace.code_table import CodeTable
@@ -71,9 +72,9 @@ _CALL_SITES = """
 SELECT pid, args->>'name', args->>'stack_id' FROM events WHERE ph = 'M' AND name = 'profd_call_site'
 """
 
-_PRESENCE = """
+_PRESENCE = f"""
 SELECT pid, min(start) - $base, max(stop) - $base,
-    count(*) FILTER (ph IN ('X', 'b') AND NOT continues)
+    count(*) FILTER (ph IN ('X', 'b') AND NOT continues), count(*) FILTER (cat IN {GPU_RECORDS})
 FROM events WHERE ph != 'M' GROUP BY pid
 """
 _LOSSES = """
@@ -196,8 +197,8 @@ class _Exporter:
 
     def _manifest(self) -> Manifest:
         database, manifest = self._reader.database, Manifest()
-        for pid, first, last, ranges in database.execute(_PRESENCE, self._base).fetchall():
-            manifest.note(pid, Presence(first, last, ranges))
+        for pid, first, last, ranges, kernels in database.execute(_PRESENCE, self._base).fetchall():
+            manifest.note(pid, Presence(first, last, ranges, kernels=kernels))
         for pid, cause, count in database.execute(_LOSSES).fetchall():
             manifest.presence[pid].lost[cause] = count
         return manifest

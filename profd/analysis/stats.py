@@ -9,12 +9,14 @@ from typing import Any
 
 from profd.analysis.by_arg import timings_by_value
 from profd.analysis.code_tree import code_rows
+from profd.analysis.kernel_tables import gpu_rows, kernel_time_by_scope, kernel_timings
 from profd.diagnosis.account import ALL_PHASES, account
 from profd.diagnosis.job import QUERY, Job, jobs_in
 from profd.errors import UsageError
 from profd.events import RESERVED_ARGS, STEP
+from profd.gpu_names import ON_A_STREAM
 from profd.summaries.engine import QueryEngine
-from profd.summaries.names import Name
+from profd.summaries.names import Name, unnumbered
 from profd.summaries.reading.query import Query
 from profd.summaries.reading.scopes import Scopes, by_name, regroup
 from profd.summaries.reading.summary import Summary
@@ -23,7 +25,19 @@ from profd.trace.catalog import Catalog
 
 Row = dict[str, Any]
 Tree = dict[tuple[Any, ...], Row]  # rows, by their path from a root; a flat table has paths of one
-VIEWS = ("name", "op", "scope", "code", "rank", "step", "phase", "counter", "arg:NAME")
+VIEWS = (
+    "name",
+    "op",
+    "scope",
+    "code",
+    "rank",
+    "step",
+    "phase",
+    "gpu",
+    "kernel",
+    "counter",
+    "arg:NAME",
+)
 _TIMES = ("total", "self", "min", "max", "mean", "p50", "p90", "p99")
 # The choices of --sort, and the column that each means.
 _SORTS = {
@@ -38,9 +52,16 @@ _SORTS_OF_VIEW = {
         **{name: f"{name}_ms" for name in ("working", "self", "total", "running", "ranges")},
         **{name: name for name in ("count", "name")},
     },
+    "scope": _SORTS | {"kernel": "kernel_ms"},
+    "gpu": {
+        "rank": "rank",
+        **{name: f"{name}_ms" for name in ("span", "idle", "compute", "communication", "exposed")},
+    },
+    "kernel": {key: each for key, each in _SORTS.items() if key not in ("self", "gpu", "energy")},
     "phase": {"total": "total_ms", "share": "share", "name": "name"},
     "counter": {name: name for name in ("name", "count", "min", "max", "mean", "last")},
 }
+_SEARCHED = ("name", "file", "full_name")  # the keys in which --name looks
 _STEPS_AT_ONCE = 20_000
 _OPERATORS = ("operator", "cpu_op")  # the categories of profd's operators and torch.profiler's
 
@@ -76,16 +97,12 @@ class Request:
 
     @property
     def _sorts(self) -> dict[str, str]:
-        if self.arg:
-            return {
-                key: each for key, each in _SORTS.items() if key not in ("self", "gpu", "energy")
-            }
-        return _SORTS_OF_VIEW.get(self.by, _SORTS)
+        return _SORTS_OF_VIEW.get("kernel" if self.arg else self.by, _SORTS)
 
     @property
     def column(self) -> str:
         """The column to sort by."""
-        default = {"code": "working", "counter": "name"}.get(self.by, "total")
+        default = {"code": "working", "counter": "name", "gpu": "rank"}.get(self.by, "total")
         return self._sorts.get(self.sort or default, self.sort or default)
 
     @property
@@ -153,18 +170,27 @@ def _counter_rows(summary: Summary, catalog: Catalog) -> Iterable[Row]:
         }
 
 
-def _rows(summary: Summary, catalog: Catalog, by: str) -> Tree:
+def _scope_rows(summary: Summary, engine: QueryEngine) -> Tree:
+    """A kernel has no row, but counts for the ranges that launched it."""
+    kernels = kernel_time_by_scope(engine)
+    none = dict.fromkeys(("kernel_ms", "kernel_self_ms"))
+    return {
+        path: row_of(path[-1], timing)
+        | {"scope": list(map(str, path[:-1])), "parameters": timing.parameters}
+        | kernels.get(path, none)
+        for path, timing in regroup(summary.all_scopes.items(), unnumbered).items()
+        if path[0].category not in ON_A_STREAM
+    }
+
+
+def _rows(summary: Summary, engine: QueryEngine, by: str) -> Tree:
     if by == "scope":
-        return {
-            path: row_of(path[-1], timing)
-            | {"scope": list(map(str, path[:-1])), "parameters": timing.parameters}
-            for path, timing in summary.all_scopes.items()
-        }
+        return _scope_rows(summary, engine)
     if by == "code":
         return code_rows(summary, by_name(summary.all_scopes))
     rows: Iterable[Row]
     if by == "counter":
-        rows = _counter_rows(summary, catalog)
+        rows = _counter_rows(summary, engine.catalog)
     elif by == "rank":
         by_rank = summary.scopes.items()
         rows = (
@@ -200,14 +226,15 @@ def _ordered(rows: Tree, request: Request) -> list[tuple[Any, ...]]:
         for row in rows.values():
             totals[row["name"], row["category"]] += row[column]
         value = lambda row: (totals[row["name"], row["category"]], row["name"])  # noqa: E731
+    is_figure = column not in ("name", "rank")
     known = [path for path in paths if rows[path][column] is not None]
-    known.sort(key=lambda path: value(rows[path]), reverse=(column != "name") != request.reverse)
+    known.sort(key=lambda path: value(rows[path]), reverse=is_figure != request.reverse)
     return known + [path for path in paths if rows[path][column] is None]
 
 
-def arrange(summary: Summary, catalog: Catalog, request: Request) -> tuple[list[Row], int]:
+def arrange(summary: Summary, engine: QueryEngine, request: Request) -> tuple[list[Row], int]:
     """Returns the rows to show, and how many the limit left out. Not for steps or phases."""
-    return _arranged(_rows(summary, catalog, request.by), request)
+    return _arranged(_rows(summary, engine, request.by), request)
 
 
 def _arranged(rows: Tree, request: Request) -> tuple[list[Row], int]:
@@ -217,7 +244,7 @@ def _arranged(rows: Tree, request: Request) -> tuple[list[Row], int]:
     matches = [
         path
         for path in order
-        if not pattern or any(pattern.search(rows[path].get(k) or "") for k in ("name", "file"))
+        if not pattern or any(pattern.search(rows[path].get(k) or "") for k in _SEARCHED)
     ]
     chosen = matches[: request.limit or None]
     shown = {path[:depth] for path in chosen for depth in range(1, len(path) + 1)} & rows.keys()
@@ -253,6 +280,12 @@ def _by_arg(catalog: Catalog, arg: str, request: Request) -> tuple[list[Row], in
     return _arranged(rows, request)
 
 
+def _kernel_rows(engine: QueryEngine) -> list[Row]:
+    of_ranges = ("domain", "self_ms", "gpu_utilization", "energy_j", "gpu_note")
+    rows = (row_of(name, timing) | more for name, timing, more in kernel_timings(engine))
+    return [{key: value for key, value in row.items() if key not in of_ranges} for row in rows]
+
+
 def programs_jobs(engine: QueryEngine, summary: Summary) -> list[Job]:
     return [job for job in jobs_in(engine, summary) if job.group is not None]
 
@@ -277,10 +310,13 @@ def stats(engine: QueryEngine, request: Request) -> tuple[list[Row], int]:
         return _by_step(engine, request)
     if request.arg:
         return _by_arg(engine.catalog, request.arg, request)
+    if request.by in ("gpu", "kernel"):
+        rows = gpu_rows(engine) if request.by == "gpu" else _kernel_rows(engine)
+        return _arranged({(number,): row for number, row in enumerate(rows)}, request)
     summary = engine.summarize(request.query)
     if request.by == "phase":
         return by_phase(programs_jobs(engine, summary), request)
-    return arrange(summary, engine.catalog, request)
+    return arrange(summary, engine, request)
 
 
 def shows_launch_time(rows: Iterable[Row], catalog: Catalog) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import duckdb
 import msgspec
 
+from profd.analysis.kernel_tables import add_kernel_table
 from profd.analysis.needed_columns import reads_only_named_columns, words_in
 from profd.analysis.saving import draft_of
 from profd.analysis.step_table import add_step_table
@@ -78,7 +79,7 @@ CREATE VIEW stacks AS SELECT stack_id, list(function ORDER BY depth) AS stack, u
     arg_max({'function': function, 'file': file, 'line': line}, depth + if(line IS NULL, 0, 1000)))
 FROM frames GROUP BY stack_id
 """
-TABLES = (*_EVENTS, "steps", "processes", "frames")
+TABLES = (*_EVENTS, "steps", "kernels", "processes", "frames")
 
 
 def _insert(reader: Reader, table: str, columns: dict[str, str], rows: list[Any]) -> None:
@@ -175,6 +176,8 @@ def query(
             )
             if "steps" in wanted:
                 add_step_table(engine, database, _OF_PROCESS)
+            if "kernels" in wanted:
+                add_kernel_table(engine, database, _OF_PROCESS)
             result = database.execute(text)
             columns = result.description or []
             yield _distinct([column[0] for column in columns]), _rows(result, columns)

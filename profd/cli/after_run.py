@@ -94,7 +94,7 @@ def _print_stats_and_findings(catalog: SummaryCatalog, selector: str) -> None:
     with open_engine(_last_files(catalog)) as engine:
         summary = engine.summarize(QUERY)
         view = "name" if any(summary.scopes.values()) else "code"
-        rows, _ = stats.arrange(summary, engine.catalog, stats.Request(view, limit=_MAX_ROWS))
+        rows, _ = stats.arrange(summary, engine, stats.Request(view, limit=_MAX_ROWS))
         findings = advise(engine, summary)
         phases = _phase_lines(stats.programs_jobs(engine, summary), width)
     lines = ["", *stats_command.lines(rows, view, width)] if rows else []

@@ -4,6 +4,7 @@ examples:
   profctl stats --last 10m
   profctl stats job:4711 --by scope --limit 100
   profctl stats job:4711 --by phase
+  profctl stats torch_trace.json.gz --by gpu
   profctl stats --last 1h --by arg:route --sort p99
   profctl stats trace.json.gz --name attn --sort p99 --format csv
 """
@@ -25,7 +26,7 @@ from profd.analysis.stats import (
 )
 from profd.cli import output, traces
 from profd.cli.output import milliseconds
-from profd.cli.terminal import note, table_lines, width_of
+from profd.cli.terminal import note, table_lines, truncate, width_of
 from profd.diagnosis.account import pace
 from profd.diagnosis.job import Job
 from profd.gpu_names import LAUNCH_TIME_NOTE, title_of
@@ -35,16 +36,22 @@ from profd.units import about_size
 
 _DEFAULT_TABLE_ROWS = 30
 _MIN_RUNNABLE_SHARE = 0.05  # of the first row's time, for that column to be shown
+_MAX_LAUNCHER_WIDTH = 32  # columns
 _MAX_PACES = 5  # jobs whose step times are shown
 _WIDE_TERMINAL = 140  # columns; a narrower one gets fewer percentiles
 
 _Columns = dict[str, Callable[[Row], object]]  # each heading, and the function that gives its cells
 
+_KERNEL_NAMES: _Columns = {
+    "LAUNCHED BY": lambda row: row["range"] and truncate(row["range"], _MAX_LAUNCHER_WIDTH),
+    "KERNEL": itemgetter("name"),
+}
 # The footnote for each value of a row's gpu_note.
 _GPU_NOTES = {
     "shared": "* another process used the GPU too, and these figures include its work",
     "too short": "short: these ranges are briefer than the GPU's counters can resolve",
 }
+_KERNELS_NOTE = "KERNELS: the GPU's time for what it launched, in the steps that have kernels"
 # What the traces lack when a view has no rows.
 _MISSING_BY_VIEW = {
     "op": "operators; profd.op() makes them{with_torch}",
@@ -52,6 +59,8 @@ _MISSING_BY_VIEW = {
     "phase": "programs",
     "code": "samples or call sites",
     "counter": "counters",
+    "gpu": "kernels; `profctl start --steps 5 --kernels` captures them",
+    "kernel": "kernels; `profctl start --steps 5 --kernels` captures them",
 }
 
 
@@ -123,6 +132,30 @@ def _counter_title(row: Row) -> str:
     return f"{row['process']}{pid}: {row['name']}"
 
 
+def _idle_cell(row: Row) -> str:
+    return f"{row['idle_ms'] / (row['span_ms'] or 1):.0%}"
+
+
+def _overlap_cell(row: Row) -> str | None:
+    return None if row["overlap_percent"] is None else f"{row['overlap_percent']:.0f}%"
+
+
+def _gpu_title(row: Row) -> str:
+    return f"{row['name']} of {row['process']} ({row['pid']})"
+
+
+def _idle_lines(row: Row) -> list[str]:
+    """What is below the table of GPUs."""
+    found = [f"{_gpu_title(row)} was idle longest for:"] * bool(row["longest_gaps"])
+    found += (f"{milliseconds(gap['idle_ms']):>10}  {gap['doing']}" for gap in row["longest_gaps"])
+    found += ["Its idle time after the CPU had waited for it:"] * bool(row["waits"])
+    found += (
+        f"{milliseconds(wait['idle_ms']):>10}  {wait['count']:,} {wait['call']} in {wait['where']}"
+        for wait in row["waits"]
+    )
+    return ["", *map(printable, found)]
+
+
 def _columns(rows: list[Row], by: str, is_narrow: bool, sorted_by: str) -> _Columns:
     if by == "counter":
         figures = {key.upper(): _counter_cell(key) for key in ("mean", "min", "max", "last")}
@@ -130,6 +163,12 @@ def _columns(rows: list[Row], by: str, is_narrow: bool, sorted_by: str) -> _Colu
     if by == "phase":
         share: _Columns = {"SHARE": lambda row: f"{row['share']:.1%}"}
         return share | _time_columns("total") | {"PHASE": itemgetter("name")}
+    if by == "gpu":
+        times = _time_columns("span", "compute", "communication", "exposed", "idle")
+        return times | {"IDLE %": _idle_cell, "OVERLAP": _overlap_cell, "GPU": _gpu_title}
+    if by == "kernel":
+        counts = {"SHARE": lambda row: f"{row['share']:.1%}", "COUNT": _integer_cell("count")}
+        return counts | _time_columns("total", "mean", "max") | _KERNEL_NAMES
     columns: _Columns = {key.upper(): itemgetter(key) for key in ("rank", "job") if key in rows[0]}
     if by == "code":
         columns |= _time_columns("total", "self", "running")
@@ -147,6 +186,8 @@ def _columns(rows: list[Row], by: str, is_narrow: bool, sorted_by: str) -> _Colu
     if "value" in rows[0]:
         return columns | _time_columns("total", "mean", *spread) | {"NAME AND VALUE": _title}
     columns |= _time_columns("total", "self", "mean", *spread)
+    if any(row.get("kernel_ms") for row in rows):
+        columns["KERNELS"] = lambda row: milliseconds(row["kernel_ms"])
     if any(row.get("parameters") for row in rows):
         columns["PARAMS"] = _integer_cell("parameters")
     if any(row["gpu_note"] or row["gpu_utilization"] is not None for row in rows):
@@ -163,7 +204,12 @@ def lines(rows: list[Row], by: str, width: int | None, sorted_by: str = "") -> l
     notes = [
         text for key, text in _GPU_NOTES.items() if any(r.get("gpu_note") == key for r in rows)
     ]
-    return table_lines(list(columns), cells, width, range(len(columns) - 1)) + notes
+    if any(row.get("kernel_ms") for row in rows):
+        notes.append(_KERNELS_NOTE)
+    if by == "gpu":
+        notes += _idle_lines(max(rows, key=itemgetter("idle_ms")))
+    figures = range(len(columns) - (len(_KERNEL_NAMES) if by == "kernel" else 1))
+    return table_lines(list(columns), cells, width, figures) + notes
 
 
 def pace_lines(jobs: list[Job]) -> list[str]:

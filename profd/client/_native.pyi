@@ -83,6 +83,12 @@ def hand_over() -> None:
 def settings() -> int:
     """The bits of the daemon's settings for this process, or 0 until a daemon has set them."""
 
+def capture_request() -> int:
+    """The daemon's request for kernels, or 0. clients/c/core.h says what its bits hold."""
+
+def ring_use() -> float:
+    """The share of the ring that the daemon has yet to read."""
+
 def step_count() -> int:
     """How many steps have begun."""
 

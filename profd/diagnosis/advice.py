@@ -1,7 +1,9 @@
 """Runs every check on every job, and leaves one finding for each incident."""
 
+import shlex
 import signal
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from profd.diagnosis import detect
 from profd.diagnosis.checks import (
@@ -11,6 +13,7 @@ from profd.diagnosis.checks import (
     expensive,
     gpus,
     hangs,
+    kernels,
     losses,
     memory,
     phases,
@@ -23,6 +26,9 @@ from profd.diagnosis.checks import (
 )
 from profd.diagnosis.job import QUERY, Finding, Job, jobs_in
 from profd.evidence import RSS, RUN_QUEUE_DELAY
+from profd.kernels.loading import has_kernels, profiles_of
+from profd.kernels.profile import Profile
+from profd.kernels.timeline import Timeline, timelines_of
 from profd.summaries.engine import QueryEngine
 from profd.summaries.reading.summary import Summary
 
@@ -31,7 +37,7 @@ CHECKS = (
     *("hang", "crash", "slowdown", "recompilation", "cpu_starved", "throttling", "straggler"),
     *("input_bound", "slow_step", "slow_start", "skipped_updates", "communication"),
     *("launch_bound", "gpu_idle", "expensive_operation", "memory_growth", "data_loss"),
-    "blocked_loop",
+    *("blocked_loop", "needless_sync"),
 )
 
 # Causes come before what they may explain.
@@ -39,10 +45,17 @@ _IN_ORDER: tuple[Callable[[Job], Iterator[Finding]], ...] = (
     *(hangs.hang, losses.vanished, crashes.crash, gpus.gpu_faults),
     *(event_loop.blocked_loop, requests.slower_requests, requests.slow_requests),
     *(compilation.recompilation, steps.slowdown, starvation.cpu_starved, gpus.throttling),
-    *(stragglers.straggler, waiting.input_bound, phases.garbage_collection, phases.planned_work),
-    *(steps.slow_step, phases.slow_start, updates.skipped_updates, waiting.communication),
-    *(gpus.launch_bound, gpus.gpu_idle, expensive.expensive_operation),
+    *(stragglers.straggler, waiting.input_bound, kernels.input_bound),
+    *(phases.garbage_collection, phases.planned_work, steps.slow_step, phases.slow_start),
+    *(updates.skipped_updates, waiting.communication, kernels.communication),
+    *(kernels.needless_sync, kernels.launch_bound, gpus.launch_bound, gpus.gpu_idle),
+    *(kernels.expensive_operation, expensive.expensive_operation),
     *(memory.memory_growth, losses.data_loss),
+)
+# Another tool's ranges on the CPU say little of a job whose kernels it has too.
+_BY_THE_CPUS_TIME = (
+    *(steps.slowdown, waiting.input_bound, waiting.communication, stragglers.straggler),
+    expensive.expensive_operation,
 )
 
 _STALLS = {
@@ -55,11 +68,18 @@ _EXPLAINED_BY = {
     "input_bound": {"cpu_starved", "straggler"},
     "slow_step": {"cpu_starved", "straggler", "slowdown"},
     "communication": _STALLS,
-    "launch_bound": _STALLS,
-    "gpu_idle": _STALLS | {"launch_bound", "communication"},
+    "launch_bound": _STALLS | {"needless_sync"},
+    "gpu_idle": _STALLS | {"launch_bound", "communication", "needless_sync"},
     "expensive_operation": _STALLS,
 }
-_ONCE_FOR_A_JOB = ("cpu_starved", "input_bound", "communication")
+_ONCE_FOR_A_JOB = (
+    *("cpu_starved", "input_bound", "communication"),
+    *("launch_bound", "gpu_idle", "expensive_operation"),
+)
+_CLEARER_WITH_KERNELS = (
+    *("slowdown", "straggler", "communication"),
+    *("launch_bound", "gpu_idle", "expensive_operation"),
+)
 _AFTER_LIMIT_S = 10  # a slowdown that begins this near the recompile limit is put down to it
 _ENDINGS = ("hang", "crash")
 
@@ -94,6 +114,8 @@ def _is_explained(finding: Finding, earlier: list[Finding]) -> bool:
     if check == "slow_step":
         causes = causes | {"input_bound"} if facts["phase"] == "data" else causes
         causes = set() if facts["phase"] in ("checkpoint", "evaluation") else causes
+    if "device" in facts:  # findings from kernels are of times that do not overlap
+        earlier = [each for each in earlier if "device" not in each.evidence]
     return sum(each.cost for each in earlier if each.check in causes) >= finding.cost / 2 > 0
 
 
@@ -104,17 +126,39 @@ def _rank(finding: Finding) -> tuple[int, float]:
     return len(_ENDINGS) + (finding.check == "data_loss"), -finding.cost
 
 
-def advise(engine: QueryEngine, summary: Summary | None = None) -> list[Finding]:
+def _with_capture_command(job: Job, finding: Finding) -> Finding:
+    """Adds how to capture kernels, if the job could and they would say more."""
+    uses_gpus = job.has_torch and any(job.catalog.processes[pid].gpus for pid in job.pids)
+    is_missing = uses_gpus and not job.timelines and finding.evidence.get("phase") != "data"
+    if finding.check not in _CLEARER_WITH_KERNELS or not is_missing:
+        return finding
+    key = "job" if finding.evidence["job"] else "pid"
+    command = f"profctl start --steps 5 --kernels --{key} {shlex.quote(str(finding.evidence[key]))}"
+    return replace(
+        finding, suggestion=f"{finding.suggestion} To see its kernels, while it runs: {command}"
+    )
+
+
+def _latest_timelines(job: Job, profiles: list[Profile]) -> list[Timeline]:
+    latest = {each.pid: each for each in profiles if each.pid in job.pids}
+    return [gpu for profile in latest.values() for gpu in timelines_of(profile)]
+
+
+def advise(
+    engine: QueryEngine, summary: Summary | None = None, with_kernels: bool = True
+) -> list[Finding]:
     """`summary` is the answer to QUERY, if the caller has it already."""
     findings: list[Finding] = []
     for job in jobs_in(engine, summary or engine.summarize(QUERY)):
+        job.timelines = _latest_timelines(job, profiles_of(engine) if with_kernels else [])
+        skipped = _BY_THE_CPUS_TIME if job.timelines and job.is_foreign else ()
         # A job's finding may have named its throttled GPU, whose own turn comes last.
         named = {each.evidence["uuid"] for each in findings if each.check == "throttling"}
         own: list[Finding] = []
-        for finding in (each for check in _IN_ORDER for each in check(job)):
+        for finding in (each for check in _IN_ORDER if check not in skipped for each in check(job)):
             is_named = finding.check == "throttling" and finding.evidence["uuid"] in named
             if not is_named and not _is_explained(finding, own):
-                own.append(finding)
+                own.append(_with_capture_command(job, finding))
         findings += own
     return sorted(findings, key=_rank)
 
@@ -123,7 +167,8 @@ def describe_limits(engine: QueryEngine, summary: Summary) -> str:
     """Says what was checked and what could not be, for when there is no finding."""
     jobs = [job for job in jobs_in(engine, summary) if job.group is not None]
     has_torch = any(job.has_torch for job in jobs)
-    no_steps = "too few steps" if has_torch else "no steps; `--torch` or profd.step() marks them"
+    has_steps = has_torch or any(each.steps for each in summary.processes.values())
+    no_steps = "too few steps" if has_steps else "no steps; `--torch` or profd.step() marks them"
     topics = {
         "hangs and deaths": None,
         "step times and phases": None
@@ -138,6 +183,10 @@ def describe_limits(engine: QueryEngine, summary: Summary) -> str:
         if any(each.uuid for each in engine.catalog.processes.values())
         else "no counters",
     }
+    if has_kernels(engine.catalog):
+        topics |= {"kernels": None, "GPUs' counters": topics.pop("GPUs") and "not recorded"}
+    elif any(each.gpus for each in engine.catalog.processes.values()) and has_torch:
+        topics["kernels"] = "none; `profctl start --steps 5 --kernels` captures them"
     text = f"checked {', '.join(topic for topic, why in topics.items() if not why)}"
     if missing := [f"{topic} ({why})" for topic, why in topics.items() if why]:
         text += f"; could not check {', '.join(missing)}"

@@ -10,6 +10,7 @@ from typing import Any
 
 from profd.diagnosis.lines import Place, at_line, is_own, telling_line
 from profd.diagnosis.wording import SECOND, quoted
+from profd.kernels.timeline import Timeline
 from profd.stacks import Source, Stack
 from profd.summaries.building.options import Options
 from profd.summaries.engine import QueryEngine
@@ -68,6 +69,7 @@ class Job:
     group: Group  # None for the hosts and GPUs
     pids: list[int]
     parents: dict[int, int]  # of all the jobs' processes
+    timelines: list[Timeline] = field(default_factory=list)  # of each process's latest kernels
     _samples: dict[int, Summary] = field(default_factory=dict)
 
     @property
@@ -109,6 +111,11 @@ class Job:
         versions = (dict(self.catalog.processes[pid].versions) for pid in self.pids)
         categories = {name.category for name in self.names}
         return any("torch" in each for each in versions) or {"backward", "optimizer"} <= categories
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether another tool recorded it, which it does for a few steps and with no samples."""
+        return all(self.catalog.processes[pid].is_foreign for pid in self.pids)
 
     def lifetime(self, pid: int) -> Window:
         """As much of it as the answer covers."""

@@ -38,7 +38,7 @@ def main() -> None:
     findings = []
     if (catalog := SummaryCatalog(inputs, Selection())).files:
         with open_engine(catalog) as engine:
-            findings = [_of_this_host(each).as_row() for each in advise(engine)]
+            findings = [_of_this_host(each).as_row() for each in advise(engine, with_kernels=False)]
     reply = {"findings": findings, "cpu_s": time.process_time()}
     Path(sys.argv[1]).write_bytes(json.dumps(reply, default=float).encode())
 

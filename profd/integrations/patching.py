@@ -74,10 +74,15 @@ def _declare_once(pid: int, **fact: str | int) -> None:
     _hooks.declare_fact(json.dumps({"pid": pid, **fact}).encode())
 
 
+def declare_inherited_fact(**fact: object) -> None:
+    """Tells the daemon something that holds for this process, and for those that it forks."""
+    _hooks.declare_fact(json.dumps({"pid": 0, **fact}).encode())
+
+
 def declare_versions(**versions: str | None) -> None:
-    """Tells the daemon the versions of software in this process, and in those that it forks."""
+    """Tells the daemon the versions of software in this process."""
     known = {name: str(text)[:_MAX_VERSION_LENGTH] for name, text in versions.items() if text}
-    _hooks.declare_fact(json.dumps({"pid": 0, "versions": known}).encode())
+    declare_inherited_fact(versions=known)
 
 
 def _no_context(*_: Any, **__: Any) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from profd.errors import Error
 from profd.summaries.file import FORMAT, StoredSummary
+from profd.trace import foreign
 from profd.trace.catalog import Input
 from profd.trace.format import VERSION
 
@@ -28,7 +29,8 @@ class Cache:
         with trace.open() as file:
             status = os.fstat(file.fileno())
         facts = os.path.abspath(trace.name), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        key = blake2b(ascii((FORMAT, VERSION, facts)).encode(), digest_size=16).hexdigest()
+        versions = FORMAT, VERSION, foreign.REVISION
+        key = blake2b(ascii((versions, facts)).encode(), digest_size=16).hexdigest()
         return self._folder / f"{key}.parquet"  # no search for traces takes this for an input
 
     def find(self, path: Path) -> StoredSummary | None:

@@ -73,9 +73,9 @@ class SummaryCatalog(Catalog):
             return None
         if cached := self.cache.find(path):
             stored.append(cached)
-            file: TraceFile | None = cached.index.traces[0].as_file(
-                in_format_1(source), has_detail=True
-            )
+            trace = cached.index.traces[0]
+            readable = in_format_1(source) if trace.header.profd.is_converted else source
+            file: TraceFile | None = trace.as_file(readable, has_detail=True)
         else:
             file = inspect(source)
         if file:

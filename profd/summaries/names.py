@@ -11,8 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from profd.events import STEP
 from profd.evidence import CHECKPOINT, COMPILE, EVALUATION, REQUEST
-from profd.gpu_names import WAIT_FOR_COMMUNICATION, WAIT_FOR_CPU, Work
+from profd.gpu_names import (
+    CUDA_CALLS,
+    GPU_TIME,
+    ON_A_STREAM,
+    PROFILER_STEP,
+    WAIT_FOR_COMMUNICATION,
+    WAIT_FOR_CPU,
+    Work,
+)
 from profd.summaries.tables import UNKNOWN, Integers
 
 STEPS = "step"  # the name of the loop that ranges of the category `step` make up
@@ -34,6 +43,7 @@ _EVALUATION = re.compile(
 )
 _CHECKPOINT = re.compile(r"(sav(e|ing)[ _])?(checkpoint(ing)?|ckpt)|save[ _](model|state)", re.I)
 _IDLE = re.compile(r"(wait(ing)?|idle|poll|listen|sleep)(?![a-z])", re.I)
+_DECORATION = "# "  # users of torch.profiler write names such as "## forward ##"
 _MAX_CACHED_NAMES = 8192
 
 
@@ -79,6 +89,14 @@ def loop_name(name: Name) -> str:
     return STEPS if name.category == "step" else match[0] if match else name.name
 
 
+def unnumbered(scope: Scope) -> Scope:
+    """torch.profiler's steps each have a name of their own, which would keep like scopes apart."""
+    return tuple(
+        Name(*STEP) if each.category == "step" and each.name.startswith(PROFILER_STEP) else each
+        for each in scope
+    )
+
+
 def step_number_in(name: str) -> int:
     match = is_step_like(name) and re.fullmatch(r"[^0-9]*([0-9]{1,15})", name)
     return int(match[1]) if match else UNKNOWN
@@ -91,7 +109,7 @@ def is_idle(name: Name) -> bool:
 
 def is_data(name: Name) -> bool:
     return name.category == "data" or (
-        name.work is not Work.GPU and bool(_DATA.fullmatch(name.name))
+        name.work is not Work.GPU and bool(_DATA.fullmatch(name.name.strip(_DECORATION)))
     )
 
 
@@ -120,12 +138,14 @@ class Role(IntFlag):
     EVALUATION = auto()
     CHECKPOINT = auto()
     TORCH_PROFILER_OP = auto()
-    ON_GPU = auto()
+    ON_GPU = auto()  # timed by CUDA events
     GPU_STEP = auto()
     GPU_BACKWARD = auto()
     GPU_DRY = auto()
     GPU_WAIT_FOR_RANKS = auto()
     REQUEST = auto()
+    ON_A_STREAM = auto()  # a kernel, a copy or the like, as the GPU itself recorded it
+    CUDA_CALL = auto()
 
     NOT_TRAINING = COMPILE | EVALUATION | CHECKPOINT
 
@@ -140,11 +160,16 @@ _ROLES_ON_GPU = {
 
 @lru_cache(maxsize=_MAX_CACHED_NAMES)
 def roles_of(name: Name) -> int:
-    if name.work is Work.GPU:
+    if name.category in ON_A_STREAM:
+        return int(Role.ON_A_STREAM)
+    if name.category in CUDA_CALLS:
+        return int(Role.CUDA_CALL)
+    if name.category == GPU_TIME:
         return int(Role.ON_GPU | _ROLES_ON_GPU.get(name.name, 0))
     is_layer_backward = name.op.endswith(".backward")
     is_launch = name.work is Work.LAUNCH
-    words = re.sub(r"[_.]", " ", name.name.lower())
+    words = re.sub(r"[_.]", " ", name.name.lower().strip(_DECORATION))
+    is_optimizer = name.category == "optimizer" or name.name.startswith("Optimizer.step#")
     is_forward = name.category in ("operator", "compiled") or words == "forward"
     tests = (
         (Role.STEP, name.category == "step"),
@@ -158,7 +183,7 @@ def roles_of(name: Name) -> int:
         (Role.FORWARD, is_forward and not is_layer_backward),
         (Role.BACKWARD, words == "backward"),
         (Role.LAYER_BACKWARD, is_layer_backward),
-        (Role.OPTIMIZER, name.category == "optimizer" or words in ("optimizer", "optimizer step")),
+        (Role.OPTIMIZER, is_optimizer or words in ("optimizer", "optimizer step")),
         (Role.GC, name.category == "gc"),
         (Role.COMPILE, name.category == COMPILE),
         (Role.EVALUATION, name.category == EVALUATION or bool(_EVALUATION.fullmatch(name.name))),

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from profd.errors import Error
 from profd.events import (
     DEFAULT_CATEGORIES,
     NO_DETAILS,
@@ -20,7 +21,7 @@ from profd.events import (
     TrackKind,
 )
 from profd.stacks import Stack
-from profd.trace.catalog import TraceFile
+from profd.trace.catalog import TraceFile, foreign_batches
 from profd.trace.loader import PHASES, Loader
 
 # `variant` stands for all that makes up an event's label and details. Few events differ in it, so
@@ -69,6 +70,13 @@ def read_batches(
     With a `window` on that clock, events far from it may be left out. Colours, flows and depths
     always are, as are the names of threads.
     """
+    try:
+        if converted := foreign_batches(file.source):
+            yield from (each for each in converted if each.process.pid in file.pids)
+            return
+    except (OSError, Error) as error:
+        file.source.fail(error)
+        return
     own = replace(file, base=file.header.profd.monotonic_ns, pids={pid: pid for pid in file.pids})
     if (stacks := loader.load(own, PHASES, window)) is None:
         return

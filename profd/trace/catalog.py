@@ -11,14 +11,14 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
 import msgspec
 
 from profd.errors import Error
-from profd.events import Exit, Process, Vanished
+from profd.events import Batch, Exit, Process, Vanished
 from profd.text import local_time
 from profd.trace import foreign, format
 from profd.trace.folder import PARTIAL, open_trace
@@ -130,7 +130,9 @@ class TraceFile:
     def presence(self, pid: int) -> Presence:
         """A process's part in this file, in wall time. `pid` is the one in the file."""
         part = self.manifest.presence[pid]
-        return Presence(self.base + part.first, self.base + part.last, part.ranges, part.lost)
+        return msgspec.structs.replace(
+            part, first=self.base + part.first, last=self.base + part.last
+        )
 
     def span(self) -> tuple[int, int]:
         """The wall times of its first and last events."""
@@ -151,47 +153,60 @@ class TraceFile:
         return self.exits_in_marks
 
 
-@dataclass
+@lru_cache(maxsize=2)  # `diff` has two. A folder's would not all fit in memory
+def _converted(source: Input) -> foreign.Converted:
+    with source.open() as file:
+        return foreign.convert(file, source.name)
+
+
+@dataclass(frozen=True)
 class _OpenInFormat1:
-    """Opens a trace. Another tool's is converted the first time."""
+    """Opens another tool's trace as if profd had written it."""
 
     source: Input
-    converted: bytes | None = None
-    warnings: list[str] = field(default_factory=list)
 
     def __call__(self) -> BinaryIO:
-        if self.converted is None:
-            with contextlib.ExitStack() as stack:
-                file = stack.enter_context(self.source.open())
-                if format.has_header(file):
-                    stack.pop_all()
-                    return file
-                self.converted = foreign.convert(file, self.source.name, self.warnings.append)
-        return io.BytesIO(self.converted)
+        return io.BytesIO(_converted(self.source).in_format_1())
 
 
 def in_format_1(source: Input) -> Input:
+    """`source` is another tool's trace."""
     return replace(source, open=_OpenInFormat1(source))
+
+
+def foreign_batches(source: Input) -> list[Batch] | None:
+    """Returns None if profd wrote the trace. Raises Error or OSError."""
+    opener = source.open
+    return _converted(opener.source).batches if isinstance(opener, _OpenInFormat1) else None
+
+
+def _read_ends(file: BinaryIO, name: str) -> tuple[Header, Manifest, list[str]]:
+    """Returns a header, a manifest and warnings. A file with no end line is read whole."""
+    header, manifest = format.read_header(file, name), format.read_end(file)
+    if manifest and manifest.presence:
+        return header, manifest, []
+    is_cut = not manifest and not name.endswith(PARTIAL)
+    manifest = Manifest()
+    for _, _, chunk in format.chunks(file):
+        manifest.add(chunk)
+    return header, manifest, [f"{name} is cut short; reading what is whole"] * is_cut
 
 
 def inspect(source: Input) -> TraceFile | None:
     """Reads a trace's header and manifest. If that fails, it does what `source.fail` does."""
-    opener = _OpenInFormat1(source)
     try:
-        with opener() as file:
-            header = format.read_header(file, source.name)
-            manifest = format.read_end(file)
-            if not manifest or not manifest.presence:
-                if not manifest and not source.name.endswith(PARTIAL):
-                    opener.warnings.append(f"{source.name} is cut short; reading what is whole")
-                manifest = Manifest()
-                for _, _, chunk in format.chunks(file):
-                    manifest.add(chunk)
+        with source.open() as file:
+            own = _read_ends(file, source.name) if format.has_header(file) else None
+        if own:
+            header, manifest, warnings = own
+            found = TraceFile(source, header, manifest, header.base, {})
+        else:
+            header, manifest, _, warnings = _converted(source)
+            found = TraceFile(in_format_1(source), header, manifest, header.base, {}, True, {})
     except (OSError, Error) as error:
         source.fail(error)
         return None
-    found = TraceFile(replace(source, open=opener), header, manifest, header.base, {})
-    for message in opener.warnings:
+    for message in warnings:
         found.warn(message)
     return found
 

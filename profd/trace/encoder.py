@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from profd.colors import default_color
 from profd.events import Batch, Ending, Kind, Label, Process, TrackKind, json_members
+from profd.gpu_names import GPU_RECORDS
 from profd.stacks import Sample
 from profd.trace import columns, schema
 from profd.trace.code_table import CodeTable
@@ -101,6 +102,16 @@ def _split_by(batch: Batch, field: str) -> list[tuple[int, Batch]]:
     return [(value, batch[values == value] if len(present) > 1 else batch) for value in present]
 
 
+def presence_of(batch: Batch, first: int, base: int) -> Presence:
+    """`first` is the earliest time that the file shows. A fragment that continues is no range."""
+    rows = batch.rows
+    has_ended = (rows["kind"] == Kind.RANGE.value) & (rows["ending"] != Ending.CONTINUES.value)
+    on_gpu = [n for n, label in enumerate(batch.labels) if label.category in GPU_RECORDS]
+    kernels = int(np.isin(rows["label"], on_gpu).sum()) if on_gpu else 0
+    span = first - base, int(batch.ends().max()) - base
+    return Presence(*span, int(np.count_nonzero(has_ended)), dict(batch.lost), kernels)
+
+
 class Encoder:
     """Encodes for one file, and remembers the processes, threads, flows and stacks that it has."""
 
@@ -140,10 +151,8 @@ class Encoder:
         batch, call_sites = self._tracebacks.add_to_args(batch)
         parts = [self._name_lines(batch, manifest), self.code.line(), call_sites]
         first = sys.maxsize
-        ended = 0  # ranges, not counting fragments that continue
         for kind, of_kind in _split_by(batch, "kind"):
             if kind == Kind.RANGE:
-                ended = int(np.count_nonzero(of_kind.rows["ending"] != Ending.CONTINUES))
                 for track, on_track in _split_by(of_kind, "track"):
                     starts = self._visible_starts(on_track)
                     parts.append(self._ranges(on_track, starts, TrackKind(track)))
@@ -151,8 +160,7 @@ class Encoder:
             else:
                 parts.append(self._marks(of_kind) if kind == Kind.MARK else self._counters(of_kind))
                 first = min(first, int(of_kind.rows["start"].min()))
-        span = first - self.base, int(batch.ends().max()) - self.base
-        manifest.note(batch.process.pid, Presence(*span, ended, dict(batch.lost)))
+        manifest.note(batch.process.pid, presence_of(batch, first, self.base))
         return parts
 
     def _exit(self, batch: Batch, manifest: Manifest) -> list[bytes]:

@@ -50,6 +50,11 @@ class Origin(msgspec.Struct, kw_only=True):
     opened_ns: int = 0  # when the file was begun. This orders files, as late events could not
     has_exits: bool = False  # whether its manifests have the exit of each process that ends in it
 
+    @property
+    def is_converted(self) -> bool:
+        """Whether it stands for another tool's trace, and so was never stored."""
+        return not self.version
+
 
 class Header(msgspec.Struct, rename={"base": "baseTimeNanoseconds"}):
     """A file's first line."""
@@ -75,10 +80,12 @@ class Presence(msgspec.Struct, omit_defaults=True):
     last: int
     ranges: int = 0
     lost: dict[str, int] = {}
+    kernels: int = 0  # of those ranges, a GPU's kernels, copies and sets
 
     def add(self, other: "Presence") -> None:
         self.first, self.last = min(self.first, other.first), max(self.last, other.last)
         self.ranges += other.ranges
+        self.kernels += other.kernels
         for cause, count in other.lost.items():
             self.lost[cause] = self.lost.get(cause, 0) + count
 

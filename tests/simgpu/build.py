@@ -27,9 +27,12 @@ _CUDA_PARTS = [
     "streams",
     "graphs",
     "nccl",
+    "cupti",
 ]
-_SIMULATED = re.compile(r"__cuda|cuda[A-Z]|cublas|cu[A-Z]|nccl")
-_LEFT_TO_THE_REAL_LIBRARY = re.compile(r"cuFile|(cuda|nccl)GetError(String|Name)$")
+_SIMULATED = re.compile(r"__cuda|cuda[A-Z]|cublas|cu[A-Z]|nccl|cupti")
+_LEFT_TO_THE_REAL_LIBRARY = re.compile(
+    r"cuFile|(cuda|nccl)GetError(String|Name)$|cupti(ActivityGetNextRecord|Get.*(Name|String))"
+)
 _MATRIX_PRODUCT = re.compile(r"cublas.*([Gg]emm|[Gg]emv|[Dd]ot)")
 
 

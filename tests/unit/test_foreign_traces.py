@@ -1,12 +1,13 @@
 """Reading other tools' Chrome traces, and files that are not traces."""
 
 import gzip
+import itertools
 import tracemalloc
 
 import pytest
 
 import profd
-from profd.trace import foreign
+from profd.trace.foreign import parsing
 from tests.support.analysis import by_name
 from tests.support.paths import DATA
 
@@ -102,7 +103,7 @@ def test_a_huge_file_that_is_no_trace_is_skipped_without_being_read(tmp_path, ca
 
 
 def test_a_trace_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(foreign, "MAX_BYTES", 10**6)
+    monkeypatch.setattr(parsing, "MAX_BYTES", 10**6)
     (path := tmp_path / "trace.json.gz").write_bytes(
         gzip.compress(b"[" + (GOOD_EVENT + b",") * 10**5)
     )
@@ -119,3 +120,57 @@ def test_only_a_trace_that_ends_within_an_event_is_called_cut_short(
     (path := tmp_path / "trace.json").write_bytes(b"[" + GOOD_EVENT + ending)
     assert list(by_name(profd.load(path).stats())) == ["good"]
     assert caplog.messages == ([f"{path} is cut short; reading what is whole"] if is_cut else [])
+
+
+def load_events(tmp_path, *events):
+    (path := tmp_path / "trace.json").write_text(f"[{', '.join(events)}]")
+    return profd.load(path)
+
+
+def test_nanoseconds_on_epoch_times_are_exact(tmp_path):
+    """As doubles, these times are rounded to 250 ns, and the inner range would end last."""
+    rows = load_events(
+        tmp_path,
+        '{"ph": "X", "name": "outer", "ts": 1712195495406752.120, "dur": 1.010}',
+        '{"ph": "X", "name": "inner", "ts": 1712195495406752.130, "dur": 0.999}',
+    ).stats("scope")
+    assert [(row["name"], row["depth"], row["self_ms"]) for row in rows] == [
+        *(("outer", 0, 0.000011), ("inner", 1, 0.000999))
+    ]
+
+
+def test_async_pairs_with_one_id_nest(tmp_path):
+    edges = ("b", 20), ("e", 50), ("b", 10), ("e", 110)  # clang writes the inner pair first
+    events = (f'{{"ph": "{ph}", "name": "Source", "id": 0, "ts": {ts}}}' for ph, ts in edges)
+    (row,) = load_events(tmp_path, *events).stats()
+    assert (row["count"], row["self_ms"]) == (2, 0.1)
+
+
+def test_one_trace_in_two_forms_counts_once(tmp_path):
+    (tmp_path / "perfetto_trace.json").write_bytes(b'{"traceEvents": [%b]}' % GOOD_EVENT)
+    with_more = b'{"metadata": {"highres-ticks": true},"traceEvents":[%b,{}]}' % GOOD_EVENT
+    (tmp_path / "host.trace.json.gz").write_bytes(gzip.compress(with_more))
+    assert [row["count"] for row in profd.load(tmp_path).stats()] == [1]
+
+
+def test_a_trace_with_no_steps_or_requests_has_no_slow_ones(tmp_path):
+    lengths = [10_000] * 60 + [3_000_000] + [80_000] * 60
+    starts = itertools.accumulate(lengths, initial=0)
+    events = (
+        f'{{"ph": "X", "name": "ParseClass", "ts": {start}, "dur": {length}}}'
+        for start, length in zip(starts, lengths, strict=False)
+    )
+    assert load_events(tmp_path, *events).advise() == []
+
+
+def test_the_categories_of_2021_are_understood(tmp_path):
+    traces = load_events(
+        tmp_path,
+        '{"ph": "X", "cat": "Operator", "name": "aten::mm", "pid": 5, "tid": "5", "ts": 0,'
+        ' "dur": 9, "args": {"External id": 1}}',
+        '{"ph": "X", "cat": "Runtime", "name": "cudaLaunchKernel", "pid": 5, "tid": "5", "ts": 1,'
+        ' "dur": 5, "args": {"correlation": 3, "external id": 1}}',
+        '{"ph": "X", "cat": "Kernel", "name": "gemm", "pid": 0, "tid": "stream 7", "ts": 9,'
+        ' "dur": 50, "args": {"correlation": 3, "external id": 1, "device": 0, "stream": 7}}',
+    )
+    assert [(row["name"], row["range"]) for row in traces.stats("kernel")] == [("gemm", "aten::mm")]

@@ -17,6 +17,7 @@ from profd.trace.format import VERSION
 from profd.units import about_duration
 
 _MAX_JOBS = 6  # that get plots; those with the most ranges
+_MAX_KERNELS = 100  # rows in their table
 _MAX_SCOPES = 1500  # rows in the table of scopes
 
 
@@ -29,7 +30,7 @@ def render(engine: QueryEngine) -> str:
     catalog, summary = engine.catalog, engine.summarize(QUERY)
     plotted = stats.programs_jobs(engine, summary)
     plotted.sort(key=lambda job: -sum(catalog.presence[pid].ranges for pid in job.pids))
-    scopes, more_scopes = stats.arrange(summary, catalog, stats.Request("scope", limit=_MAX_SCOPES))
+    scopes, more_scopes = stats.arrange(summary, engine, stats.Request("scope", limit=_MAX_SCOPES))
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."),
         autoescape=True,
@@ -47,6 +48,8 @@ def render(engine: QueryEngine) -> str:
         steps=[plot for job in plotted[:_MAX_JOBS] if (plot := plots.step_times(job))],
         heat_maps=[each for job in plotted[:_MAX_JOBS] if (each := plots.heat_map(job))],
         counters=plots.counters(summary, catalog),
+        gpus=stats.stats(engine, stats.Request("gpu"))[0],
+        kernels=stats.stats(engine, stats.Request("kernel", limit=_MAX_KERNELS))[0],
         scopes=scopes,
         more_scopes=more_scopes,
         title_of=title_of,

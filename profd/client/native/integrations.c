@@ -9,6 +9,14 @@ static PyObject *settings(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)
     return PyLong_FromUnsignedLong(profd_core_settings());
 }
 
+static PyObject *capture_request(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    return PyLong_FromUnsignedLongLong(profd_core_capture_request());
+}
+
+static PyObject *ring_use(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
+    return PyFloat_FromDouble(profd_core_ring_use());
+}
+
 static PyObject *step_count(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     return PyLong_FromUnsignedLongLong(profd_core_step_count());
 }
@@ -136,6 +144,8 @@ static PyObject *gc_callback(PyObject *Py_UNUSED(module), PyObject *args) {
 
 static PyMethodDef functions[] = {
     {"settings", settings, METH_NOARGS, NULL},
+    {"capture_request", capture_request, METH_NOARGS, NULL},
+    {"ring_use", ring_use, METH_NOARGS, NULL},
     {"step_count", step_count, METH_NOARGS, NULL},
     {"end_step", end_step, METH_O, NULL},
     {"named_op", named_op, METH_VARARGS, NULL},

@@ -5,15 +5,16 @@ In each round the recorder calls `snapshot_head`, then `read`, then, once the ba
 appear in both files. The time at which they are split is the client's rotation boundary.
 
 For `profctl start --steps`, a client can be *held*: reading stops at the end of a step, so that the
-file can be rotated exactly there.
+file can be rotated exactly there. For a capture of kernels, it stops at the program's own marks.
 """
 
 import shlex
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -26,6 +27,7 @@ from profd.events import (
     STEP,
     UNCAUGHT_EXCEPTION,
     Batch,
+    Details,
     Ending,
     Exit,
     Kind,
@@ -35,6 +37,7 @@ from profd.events import (
     batch_of,
     exit_event,
 )
+from profd.evidence import KERNELS_CAPTURED
 from profd.trace.format import Cursor
 
 MAX_NAME_LENGTH = 256  # of a process's name, and of its job's
@@ -47,6 +50,10 @@ def count_fitting(batch: Batch, budget: int) -> int:
     if sizes.sum() <= budget:
         return len(batch)
     return max(1, int(np.searchsorted(sizes.cumsum(), budget)))
+
+
+def _args_of(details: Details) -> dict[str, Any]:
+    return msgspec.json.decode(b"{%b}" % details.args[1:], type=dict[str, Any])
 
 
 def _is_step(batch: Batch) -> NDArray[np.bool_]:
@@ -82,6 +89,8 @@ class Client(ABC):
         self.rotation_boundary = 0  # earlier files hold what its ranges did before this time
         self.snapshot_at = 0  # when `snapshot_head` was last called
         self.steps_left: int | None = None  # until it is held; None unless a capture is counting
+        self.capture_report: dict[str, Any] | None = None  # the args of its KERNELS_CAPTURED
+        self._hold_marks: Collection[tuple[str, str]] = ()
         self._ended_before_snapshot: int | None = None  # `ended_at`, as of the snapshot
         self._uncaught_error: str | None = None
         self._latest_read = 0  # the latest time in the events that have been read
@@ -115,6 +124,26 @@ class Client(ABC):
         if self.steps_left is None:
             self._awaits_step_boundary = True
         self.steps_left = None if steps is None else (self.steps_left or 0) + steps
+        self._hold_marks = ()
+
+    def hold_at(self, marks: Collection[tuple[str, str]]) -> None:
+        """Holds its events back after the next of these marks, which it makes between steps."""
+        self.steps_left, self._hold_marks = 1, marks
+
+    @property
+    def captures_kernels(self) -> bool:
+        return False
+
+    def ask_for_kernels(self, first_step: int, steps: int) -> None:  # noqa: B027
+        """Has the program capture the kernels of these steps. Zeros withdraw the request."""
+
+    def step_number(self) -> int | None:
+        """That of its open step. A scan of the slots can miss a brief one."""
+        batch = self.open_ranges()
+        for details in batch.rows["details"][_is_step(batch)].tolist():
+            if isinstance(number := _args_of(batch.details[details]).get("step"), int):
+                return number
+        return None
 
     def is_in_a_step(self) -> bool:
         batch = self.open_ranges()
@@ -201,6 +230,8 @@ class Client(ABC):
         It stops when `budget` bytes are used, or after the step at which the client is to be held.
         """
         count = count_fitting(batch, budget) if len(batch) > 1 else len(batch)
+        if self.steps_left and self._hold_marks:
+            return self._count_until_mark(batch[:count])
         if self.steps_left:
             step_rows = np.flatnonzero(_is_step(batch[:count]))
             if self._awaits_step_boundary:
@@ -212,6 +243,17 @@ class Client(ABC):
                 count = int(step_rows[self.steps_left - 1]) + 1
             self.steps_left = max(self.steps_left - len(step_rows), 0)
         return count
+
+    def _count_until_mark(self, batch: Batch) -> int:
+        labels = np.array([label[:2] in self._hold_marks for label in batch.labels], bool)
+        found = np.flatnonzero(labels[batch.rows["label"]] & (batch.rows["kind"] == Kind.MARK))
+        if not len(found):
+            return len(batch)
+        self.steps_left = 0
+        mark = batch.rows[found[0]]
+        if batch.labels[mark["label"]][:2] == KERNELS_CAPTURED:
+            self.capture_report = _args_of(batch.details[mark["details"]])
+        return int(found[0]) + 1
 
     def _remember_counters(self, batch: Batch) -> None:
         """Keeps the last value of each of the client's counters, for later files to repeat."""
@@ -226,7 +268,7 @@ class Client(ABC):
         marks = batch.rows[batch.rows["kind"] == Kind.MARK]
         for label, details in set(marks[["label", "details"]].tolist()):
             if batch.labels[label][:2] == UNCAUGHT_EXCEPTION:
-                args = msgspec.json.decode(b"{%b}" % batch.details[details].args[1:])
+                args = _args_of(batch.details[details])
                 self._uncaught_error = str(args.get("error"))[:MAX_NAME_LENGTH]
 
     def _final_exit(self, still_open: Batch) -> Exit:

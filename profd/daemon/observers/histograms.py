@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from profd.daemon.ingest.client import Client
 from profd.events import Batch, Ending, Kind
+from profd.gpu_names import CUDA_CALL, GPU_RECORDS
 
 # The upper bounds of the buckets, in seconds.
 BOUNDS = (1e-5, 1e-4, 1e-3, 2.5e-3, 0.01, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -56,6 +57,8 @@ class Histograms:
                     del known[key]
             for index in np.unique(labels).tolist():
                 key = batch.labels[index][:2]
+                if key[1] in (*GPU_RECORDS, CUDA_CALL):  # one capture would use up all the names
+                    continue
                 if key in known or len(known) - (OTHER in known) < MAX_NAMES_PER_USER:
                     _add(known, key, counts[index], seconds[index], now)
                 else:

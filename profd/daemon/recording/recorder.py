@@ -180,6 +180,12 @@ class Recorder:
         for client in clients:
             client.hold_after(steps)
 
+    def release(self, clients: list[Client]) -> None:
+        """Ends a capture's hold on them, and its request for kernels."""
+        for client in clients:
+            client.hold_after(None)
+            client.ask_for_kernels(0, 0)
+
     def take_files(self, capture: Capture) -> list[Path]:
         """Finishes the capture's open files, and takes all those that it has collected."""
         self.dump(capture.owner)

@@ -36,7 +36,7 @@ async def record_steps(
 
     async def rotate_after(count: int) -> list[Path]:
         await runner.call(recorder.hold_after, clients, count)
-        await _wait_until_held_or_done(runner, clients)
+        await wait_until_held_or_done(runner, clients)
         return await runner.call(recorder.take_files, capture)
 
     await rotate_after(1)  # the step that has already begun
@@ -45,10 +45,13 @@ async def record_steps(
     return paths, max(steps - missing, 0)
 
 
-async def _wait_until_held_or_done(runner: RecorderRunner, clients: list[Client]) -> None:
+async def wait_until_held_or_done(
+    runner: RecorderRunner, clients: list[Client], timeout: float = _HOLD_TIMEOUT
+) -> None:
+    """Once one is held, waits `timeout` seconds for the others."""
     deadline = math.inf
     while time.monotonic() < deadline and not all(c.is_held or c.is_done for c in clients):
         if any(client.is_held for client in clients):
-            deadline = min(deadline, time.monotonic() + _HOLD_TIMEOUT)
+            deadline = min(deadline, time.monotonic() + timeout)
         runner.wake()
         await anyio.sleep(_POLL_PERIOD)

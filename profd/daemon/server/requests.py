@@ -5,7 +5,7 @@ profd/protocol.py defines the requests, and docs/frames.md describes them.
 
 import contextlib
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import anyio
 from profd import protocol, units
 from profd.daemon.ingest.client import MAX_NAME_LENGTH, Client
 from profd.daemon.ingest.program_settings import parse_overrides
-from profd.daemon.recording import step_capture
+from profd.daemon.recording import kernel_capture, step_capture
 from profd.daemon.recording.recorder import Capture
 from profd.daemon.server.connection import Connection, Reply
 from profd.daemon.server.context import Context
@@ -67,6 +67,8 @@ class RequestHandler:
         match request:
             case protocol.Start(steps=int(steps)):
                 return await self._capture_steps(request, steps)
+            case protocol.Start(kernels=True):
+                raise UsageError("kernels are captured for a number of steps; give `steps` too")
             case protocol.Start(duration=None):
                 return await self._start()
             case protocol.Start(duration=duration):
@@ -134,9 +136,15 @@ class RequestHandler:
     async def _capture_steps(self, request: protocol.Start, steps: int) -> Reply:
         if request.duration is not None:
             raise UsageError("give a duration or a number of steps, not both")
+        if request.kernels and steps > kernel_capture.MAX_STEPS:
+            raise UsageError(
+                f"kernels can be captured for up to {kernel_capture.MAX_STEPS} steps; 5 are enough "
+                "for most questions"
+            )
         self._require_recording_or_admin()
         self._find_clients(request.pid, request.job)  # refuses an unknown pid or job at once
         runner, recorder = self._runner, self._recorder
+        record = kernel_capture.record_kernels if request.kernels else step_capture.record_steps
         clients: list[Client] = []
         paths: list[Path] = []
         recorded = 0
@@ -144,21 +152,26 @@ class RequestHandler:
             capture = await runner.call(recorder.begin_capture, self._scope)
             try:
                 with waiting:
-                    async with anyio.create_task_group() as tasks:
-                        tasks.start_soon(self._cancel_when_closed, waiting)
-                        clients = await step_capture.wait_for_stepping_clients(
-                            lambda: self._clients_not_in_a_capture(request)
-                        )
+                    async with self._until_closed(waiting):
+                        clients = await self._stepping_clients(request)
                         with contextlib.suppress(Error):  # a full disk, which end_capture reports
-                            paths, recorded = await step_capture.record_steps(
+                            paths, recorded = await record(
                                 runner, recorder, capture, clients, steps
                             )
-                        tasks.cancel_scope.cancel()
             finally:
                 with anyio.CancelScope(shield=True):
-                    await runner.call(recorder.hold_after, clients, None)
+                    await runner.call(recorder.release, clients)
                     rest = await self._end_capture(capture)
-        return _paths_reply(paths or rest) | {"steps": recorded}
+        reply = _paths_reply(paths or rest) | {"steps": recorded}
+        if request.kernels:
+            reply["kernels"] = [kernel_capture.describe(client) for client in clients]
+        return reply
+
+    async def _stepping_clients(self, request: protocol.Start) -> list[Client]:
+        clients = await step_capture.wait_for_stepping_clients(
+            lambda: self._clients_not_in_a_capture(request)
+        )
+        return kernel_capture.able_to_capture(clients) if request.kernels else clients
 
     async def _end_capture(self, capture: Capture) -> list[Path]:
         """Returns those of its files that retention has not deleted."""
@@ -175,9 +188,24 @@ class RequestHandler:
         reply = _paths_reply([each.path for each in storage.traces_of(self._scope)])
         return reply | {"summaries": [str(each.path) for each in storage.summaries_of(self._scope)]}
 
-    async def _cancel_when_closed(self, scope: anyio.CancelScope) -> None:
-        await self._connection.wait_until_closed()
-        scope.cancel()
+    @contextlib.asynccontextmanager
+    async def _until_closed(self, scope: anyio.CancelScope) -> AsyncIterator[None]:
+        """Cancels the scope if the caller hangs up meanwhile."""
+
+        async def watch() -> None:
+            await self._connection.wait_until_closed()
+            scope.cancel()
+
+        refusal = None
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch)
+            try:
+                yield
+            except Error as error:  # the task group would wrap it
+                refusal = error
+            tasks.cancel_scope.cancel()
+        if refusal:
+            raise refusal
 
     def _clients_not_in_a_capture(self, request: protocol.Start) -> list[Client]:
         """Leaves out those whose steps another request is counting."""

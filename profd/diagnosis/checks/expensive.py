@@ -14,7 +14,7 @@ _MIN_NAMES = 5
 _MIN_SHARE_OF_STEPS = 0.2
 _MIN_TIME = SECOND // 2
 _MIN_CALLS = 5
-_WAITS = Role.DATA | Role.COMMUNICATION | Role.NOT_TRAINING | Role.GC
+_WAITS = Role.DATA | Role.COMMUNICATION | Role.NOT_TRAINING | Role.GC | Role.CUDA_CALL
 _WHOLE_PHASES = ("backward", "optimizer", "compiled")  # categories; each holds many operations
 
 
@@ -23,11 +23,11 @@ def _is_work(name: Name, loops: set[str]) -> bool:
     return not (waits or name.work is Work.GPU or name == OTHER_NAMES or loop_name(name) in loops)
 
 
-def _layer_of(name: Name) -> str:
+def layer_of(name: Name) -> str:
     return name.name.removesuffix(".backward") if name.category == "operator" else name.name
 
 
-def _is_as_expected(job: Job, top: str) -> bool:
+def is_as_expected(job: Job, top: str) -> bool:
     """A whole phase is no one operation, and a layer with most of the parameters should lead."""
     sizes = {name.name: timing.parameters or 0 for name, timing in job.names.items()}
     is_phase = any(name.name == top and name.category in _WHOLE_PHASES for name in job.names)
@@ -36,12 +36,10 @@ def _is_as_expected(job: Job, top: str) -> bool:
 
 def expensive_operation(job: Job) -> Iterator[Finding]:
     loops = {loop.name for loop in job.loops.values()}
-    on_gpu = any(name.category == "kernel" for name in job.names)
     times, calls = Counter[str](), Counter[str]()
     for name, timing in job.names.items():
-        is_judged = on_gpu == (name.category == "kernel") and timing.count >= _MIN_CALLS
-        if is_judged and _is_work(name, loops):
-            layer = _layer_of(name)
+        if timing.count >= _MIN_CALLS and _is_work(name, loops):
+            layer = layer_of(name)
             # One long call is a slow step, and no standing cost.
             times[layer] += int(timing.own * min(timing.quantile(0.75) / (timing.mean or 1), 1))
             calls[layer] = max(calls[layer], timing.count)
@@ -51,13 +49,13 @@ def expensive_operation(job: Job) -> Iterator[Finding]:
     processes = [process for _, process in job.processes]
     if any(name.category == COMMUNICATION for name in job.names):  # it may be where ranks wait
         time -= sum(process.for_others.total for process in processes)
-    if not on_gpu and any(process.gpu.backward for process in processes):
+    if any(process.gpu.backward for process in processes):
         # The CPU blocks at whichever launch finds the queue full, and that costs nothing.
         time = min(time, sum(process.gpu.dry for process in processes))
     in_steps = sum(loop.timing.total for loop in job.loops.values())
     share = time / max(times.total(), 1)
     least = max(_MIN_FACTOR * runner_up, _MIN_TIME, _MIN_SHARE_OF_STEPS * in_steps)
-    if share < _MIN_SHARE or time < least or _is_as_expected(job, top):
+    if share < _MIN_SHARE or time < least or is_as_expected(job, top):
         return
     pid = next(iter(job.loops), job.pids[0])
     whose = job.who(pid) if len(job.loops) < 2 else "the job"

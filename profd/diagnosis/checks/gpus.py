@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from profd.diagnosis.checks.kernels import FOR_LAUNCHES
 from profd.diagnosis.job import Finding, Job
 from profd.diagnosis.throttling import FOR_THROTTLING, throttled
 from profd.diagnosis.wording import SECOND, and_others, iterations, quoted, seconds, took, when
@@ -62,8 +63,7 @@ def launch_bound(job: Job) -> Iterator[Finding]:
         f"forward and backward, and was idle for {figure} of its {loop.count:,} {iterations(loop)}."
         + and_others(len(found) - 1),
         "`profctl stats --by scope` shows how long each layer takes to launch",
-        "Launch fewer, larger kernels: a larger batch, torch.compile, fused optimizers or CUDA "
-        "graphs. A faster GPU will not help.",
+        FOR_LAUNCHES,
         share=round(share, 3),
         cost_s=seconds(share * loop.span),
         steps=loop.count,

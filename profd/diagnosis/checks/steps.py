@@ -13,6 +13,7 @@ from profd.diagnosis.period import Period
 from profd.diagnosis.wording import SECOND, change, iterations, quoted, seconds, took, when
 from profd.events import TrackKind
 from profd.evidence import LOADER_START
+from profd.summaries.building.intervals import overlap
 from profd.summaries.names import is_step_like
 from profd.summaries.reading.loops import Iteration, Loop
 from profd.summaries.tables import NOT_TRAINING
@@ -77,10 +78,18 @@ def slowdown(job: Job) -> Iterator[Finding]:
         bad, good = (Period.of_blocks(job, pid, loop, rows) for rows in (found.bad, found.good))
         comparison = Comparison(bad, good, bad.time - good.time)
         # Batches that are sorted by length come and go.
-        is_by_design = found.has_ended and comparison.find(Kind.INPUTS)
+        has_other_inputs = found.has_ended and comparison.find(Kind.INPUTS)
+        is_by_design = has_other_inputs or _is_a_capture(job, slowed)
         if comparison.excess > 0 and not is_by_design and not comparison.may_be_the_machine:
             yield _describe_slowdown(job, slowed, comparison, [each[0] for each in by_process[1:]])
             return
+
+
+def _is_a_capture(job: Job, slowed: _Slowed) -> bool:
+    """Whether it began and ended with a capture of kernels."""
+    blocks, found = slowed.loop.blocks, slowed.slowdown
+    ends = ((blocks["start"][row], blocks["stop"][row]) for row in (found.onset, found.last))
+    return all(_was_capturing(job, *each) for each in ends)
 
 
 def _describe_slowdown(
@@ -97,6 +106,8 @@ def _describe_slowdown(
     if found.has_ended:
         message += f" That ended at {when(int(blocks['stop'][found.last]))}."
     message += f" It cost {took(found.cost)}. {cause.text}"
+    if _was_capturing(job, at - int(after), int(blocks["stop"][found.onset] + after)):
+        message += " It began with a capture of kernels, which can slow launches until a restart."
     check = cause.check or "slowdown"
     waiting = [
         each for each in others if each.gain("communication") >= MAJOR_SHARE * comparison.excess
@@ -131,7 +142,27 @@ def own_spikes(job: Job, pid: int) -> list[Iteration]:
     has_own_track = loop.last.track_kind == TrackKind.OWN  # as profd.step() gives it
     is_over = has_own_track and not any(span.is_step for span in process.unended)
     is_over |= any(span.began == loop.last.start for span in process.failures)
-    return [step for step in detect.spikes(loop) if not (is_over and step.start == loop.last.start)]
+    return [
+        step
+        for step in detect.spikes(loop)
+        if not (is_over and step.start == loop.last.start)
+        and not _was_capturing(job, step.start, step.end)
+        and not _waited_for_its_gpu(job, pid, step)
+    ]
+
+
+def _was_capturing(job: Job, start: int, end: int) -> bool:
+    """Whether a capture of kernels paused any of its ranks then, and so all of them."""
+    captures = (window for _, process in job.processes for window in process.captures)
+    return any(first <= end and start <= last for first, last in captures)
+
+
+def _waited_for_its_gpu(job: Job, pid: int, step: Iteration) -> bool:
+    """Another tool's steps are the CPU's, which runs ahead and now and then waits to catch up."""
+    gpus = [each for each in job.timelines if each.profile.pid == pid and job.is_foreign]
+    times = np.array([step.start]), np.array([step.end])
+    idle = (step.duration - overlap(*times, each.compute)[0] for each in gpus)
+    return any(each < MAJOR_SHARE * detect.excess_of(step) for each in idle)
 
 
 class _PeersWork:

@@ -28,7 +28,8 @@ def _cost_of(job: Job, pid: int, phase: str, wait: Wait, excused: float = 0) -> 
     span = max(loop.span - sum(int(loop.blocks[each].sum()) for each in NOT_TRAINING), 1)
     # The longest wait is start-up or one slow step.
     steady = min(wait.steady, phases[phase]) - excused
-    matters = wait.count >= _MIN_WAITS and steady >= max(_MIN_TIME, _MIN_SHARE * span)
+    is_enough = job.is_foreign or (wait.count >= _MIN_WAITS and steady >= _MIN_TIME)
+    matters = is_enough and steady >= _MIN_SHARE * span
     return (phases[phase], min(phases[phase] / span, 1)) if matters else (0, 0)
 
 

@@ -8,6 +8,7 @@ install.py lists its features, and is the place to start reading.
 - Calls of whole models: model_calls.py and model.py, which feed evaluation.py and inputs.py.
 - Communication: communication.py, completion.py, communication_call.py and rank.py.
 - GPU time: gpu_time.py, on top of gpu_tracks.py and gpu_events.py.
+- Kernels: kernel_capture.py and kernel_records.py. They share profiler.py with operators.py.
 - Polled by periodic.py: memory.py and operators.py.
 - Shared by these: feature.py, compiler.py and devices.py.
 """

@@ -16,10 +16,12 @@ from profd.integrations.torch import (
     data_loader,
     evaluation,
     graphs,
+    kernel_capture,
     layers,
     memory,
     names,
     operators,
+    profiler,
     rank,
     steps,
     synchronize,
@@ -51,6 +53,8 @@ _INSTALLERS = {
     "evaluation ranges": evaluation.install,
     "checkpoint ranges": checkpoints.install,
     "versions": _declare_versions,
+    "sharing of torch.profiler": profiler.install,
+    "captures of kernels": kernel_capture.install,
     "profile_ops": operators.install,
 }
 

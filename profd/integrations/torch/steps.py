@@ -23,7 +23,14 @@ from torch.optim import Optimizer
 from profd import evidence
 from profd.client import _native
 from profd.integrations.patching import API, Context, Feature, Guard, is_on
-from profd.integrations.torch import compiler, completion, evaluation, gpu_time, periodic
+from profd.integrations.torch import (
+    compiler,
+    completion,
+    evaluation,
+    gpu_time,
+    kernel_capture,
+    periodic,
+)
 from profd.integrations.torch.gpu_tracks import GpuRange
 
 _IS_PROFD_WRAPPER = True  # stacks and call sites skip this file's frames
@@ -150,6 +157,7 @@ def _on_step_begun() -> None:
     """The client calls this when any step has begun, including the program's own."""
     evaluation.note_step()
     _steps.advance_on_gpu()
+    kernel_capture.note_step()
 
 
 def note_work(is_backward: bool = False) -> None:

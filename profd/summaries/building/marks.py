@@ -6,6 +6,7 @@ from profd.events import UNCAUGHT_EXCEPTION, Batch, Details
 from profd.evidence import (
     COMPILE,
     INPUT_SHAPES,
+    KERNELS_CAPTURED,
     LOOP_STALL,
     RECOMPILE_LIMIT,
     SKIPPED_UPDATE,
@@ -33,6 +34,7 @@ _CLIENTS_MARKS = (
     INPUT_SHAPES,
     THREAD_EXCEPTION,
     SKIPPED_UPDATE,
+    KERNELS_CAPTURED,
 )
 
 

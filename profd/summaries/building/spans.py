@@ -46,7 +46,7 @@ def write_spans(
     pieces = np.flatnonzero(ranges.is_piece)
     failures = np.flatnonzero(ranges.rows["ending"] == Ending.FAILED.value)
     failures = failures[np.argsort(ranges.stop[failures], kind="stable")[-MAX_FAILURES:]]
-    is_work = ranges.is_finished & ~ranges.has(Role.STEP | Role.ON_GPU | Role.GC)
+    is_work = ranges.is_finished & ~ranges.has(Role.STEP | Role.ON_GPU | Role.ON_A_STREAM | Role.GC)
     last_end = ranges.stop.max(initial=np.iinfo(np.int64).min, where=is_work)
     latest = np.flatnonzero(is_work & (ranges.stop == last_end))[-1:]
 

@@ -34,7 +34,8 @@ _SLOWEST_KEPT = 8
 _MAX_ROWS = 2000  # of one loop in a trace's summary; past that, iterations are grouped
 _MAX_REPEATED = 3  # ranges that are taken for loops, in a process with no steps
 _MIN_REPEATED_NS = 10**6  # the mean duration of such a range
-_NOT_A_LOOP = Role.DATA | Role.COMMUNICATION | Role.IDLE | Role.GC | Role.NOT_TRAINING
+_WAITS = Role.DATA | Role.COMMUNICATION | Role.IDLE
+_NOT_A_LOOP = _WAITS | Role.GC | Role.NOT_TRAINING | Role.ON_A_STREAM
 
 
 class Loop(NamedTuple):
@@ -119,8 +120,9 @@ class LoopWriter(NamedTuple):
             table["skipped"] = self.figures.skipped(starts, stops)
         numbers, places = np.unique(rows["name"], return_inverse=True)
         names = [ranges.name_of(each).name for each in numbers.tolist()]
-        if loop.kind is StepKind.NAMED:
-            table["number"] = np.array(list(map(step_number_in, names)))[places]
+        if loop.kind in (StepKind.NAMED, StepKind.STEP):
+            in_names = np.array(list(map(step_number_in, names)))[places]
+            table["number"] = np.where(rows["number"] == UNKNOWN, in_names, rows["number"])
         if loop.kind is StepKind.STEP:
             table["name"] = np.array(names, object)[places]
             table["in_children"] = _time_in_children(ranges, loop.rows)

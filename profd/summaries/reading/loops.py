@@ -136,7 +136,7 @@ def _blocks(table: Table, points: int) -> Table:
 
 
 def _loop_of(
-    name: str, table: Table, grouped: dict[int, int], detail_from: int, points: int
+    name: str, table: Table, grouped: dict[int, int], detail_from: int, points: int, warm_up: int
 ) -> Loop:
     """`grouped` is the histogram of the iterations that have no row of their own."""
     calls, durations = table["calls"], table["duration"]
@@ -154,7 +154,7 @@ def _loop_of(
         figures = {name: float(table[name][row]) for name in _SUMS}
         return Iteration._make([*values, figures, float(usual[row])])
 
-    warm = np.flatnonzero((positions >= WARM_UP) & (calls == 1))
+    warm = np.flatnonzero((positions >= warm_up) & (calls == 1))
     timing = Timing.of(durations[warm])
     timing.add_histogram(grouped, int(durations[calls > 1].sum()))
     typical = None
@@ -174,7 +174,7 @@ def _loop_of(
         int(calls.sum()),
         int(table["start"][warm[0]]) if len(warm) else 0,
         timing,
-        _blocks(take(table, slice(int(positions.searchsorted(WARM_UP)), last)), points),
+        _blocks(take(table, slice(int(positions.searchsorted(warm_up)), last)), points),
         typical,
         list(map(iteration, np.sort(slowest).tolist())),
         0,
@@ -189,10 +189,13 @@ def _loop_of(
     return loop
 
 
-def read_loops(merge: Merge, detail_from: dict[int, int]) -> Iterator[tuple[int, str, Loop]]:
+def read_loops(
+    merge: Merge, detail_from: dict[int, int], foreign: set[int]
+) -> Iterator[tuple[int, str, Loop]]:
     """Yields each process, with each of its loops and their keys.
 
     A typical iteration is one from `detail_from` on if possible, since its trace is still there.
+    The `foreign` processes have no warm-up, as another tool records only steps that were chosen.
     """
     finished = (
         f"SELECT *, {_LOOP} AS loop FROM ({merge.steps(STEP_FIGURES, ['memory'])}) WHERE calls > 0"
@@ -222,11 +225,11 @@ def read_loops(merge: Merge, detail_from: dict[int, int]) -> Iterator[tuple[int,
                 AND process BETWEEN {loops[numbers.start][0]} AND {loops[numbers.stop - 1][0]}"""
         for table in _each_loop(merge.table(query)):
             pid, name, _ = loops[table["loop_number"][0]]
-            yield (
-                pid,
-                name,
-                _loop_of(name, table, grouped[pid, name], detail_from.get(pid, 0), points),
+            warm_up = 0 if pid in foreign else WARM_UP
+            loop = _loop_of(
+                name, table, grouped[pid, name], detail_from.get(pid, 0), points, warm_up
             )
+            yield pid, name, loop
             table.clear()  # before the next rows are fetched
 
 

@@ -13,7 +13,7 @@ from profd.summaries.merge import IS_FINISHED, Merge
 from profd.summaries.names import STEPS, Scope, is_step_like
 from profd.summaries.reading.loops import GPU_STEPS, Loop
 from profd.summaries.reading.scopes import ScopeTree
-from profd.summaries.tables import SpanRole
+from profd.summaries.tables import SpanRole, Window
 from profd.trace.catalog import Catalog
 
 _MIN_ITERATIONS = 8  # for a range that is not a step to be the main loop
@@ -138,6 +138,7 @@ class ProcessSummary:
     unended: list[Span] = field(default_factory=list)
     last_range: Span | None = None
     stalls: list[Stall] = field(default_factory=list)  # in order
+    captures: list[Window] = field(default_factory=list)  # when its kernels were being captured
     attempt: int = 0  # how many processes had its rank before it
     collectives: int = 0
     entered: dict[str, int] = field(default_factory=dict)  # the last collective of each channel

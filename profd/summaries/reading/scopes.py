@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from profd.summaries.merge import Merge, maxima, range_totals, sums
-from profd.summaries.names import Name, Scope
+from profd.summaries.names import Name, Scope, step_number_in
 from profd.summaries.reading.query import Group
 from profd.summaries.tables import GPU_MAXIMA, GPU_SUMS, NO_SCOPE, UNKNOWN, StepKind
 from profd.summaries.timing import GpuUse, Timing
@@ -98,8 +98,5 @@ def read_each_step(merge: Merge, groups: list[Group]) -> Iterator[tuple[Group, N
         for group, name, number, durations, in_children, *gpu in rows:
             timing = Timing.of(np.array(durations))
             timing.in_children, timing.gpu = in_children, _gpu_use(gpu)
-            yield (
-                groups[group],
-                Name(name if number == UNKNOWN else f"{name} {number}", "step"),
-                timing,
-            )
+            title = name if number in (UNKNOWN, step_number_in(name)) else f"{name} {number}"
+            yield groups[group], Name(title, "step"), timing

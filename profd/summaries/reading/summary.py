@@ -6,8 +6,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from profd.evidence import KERNELS_CAPTURED, REQUEST
 from profd.stacks import Frame, Stack, ThreadState
+from profd.summaries.building.args import amount
 from profd.summaries.merge import Merge
+from profd.summaries.names import is_step_like
 from profd.summaries.reading import counters
 from profd.summaries.reading.arrivals import Lateness, read_lateness
 from profd.summaries.reading.loops import read_loops
@@ -101,8 +104,11 @@ def _add_processes(summary: Summary, merge: Merge, catalog: Catalog, query: Quer
     counters.add_trends(merge, summary.levels, lifetimes, points)
     deleted = (file for file in catalog.files if not file.has_detail)
     detail_from = {pid: file.span()[1] for file in deleted for pid in file.pids.values()}
-    for pid, key, loop in read_loops(merge, detail_from):
-        summary.processes[pid].loops[key] = loop
+    foreign = {pid for pid, process in catalog.processes.items() if process.is_foreign}
+    for pid, key, loop in read_loops(merge, detail_from, foreign):
+        # Most of what a compiler or a browser repeats is no loop whose iterations should be alike.
+        if pid not in foreign or is_step_like(loop.name) or REQUEST in loop.name.lower():
+            summary.processes[pid].loops[key] = loop
     add_phases(merge, catalog, summary.processes)
     add_work(merge, catalog, summary.processes)
 
@@ -172,3 +178,6 @@ def _add_code(
         known = summary.processes[pid].marks
         times += known[name].times if name in known else 0
         known[name] = Mark(at, msgspec.json.decode(args), stacks.get(id), times)
+        if name == KERNELS_CAPTURED[0]:
+            lasted = int(amount(known[name].args.get("lasted_ms")) * 1e6)
+            summary.processes[pid].captures.append((at - lasted, at))

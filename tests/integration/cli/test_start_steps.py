@@ -115,3 +115,16 @@ def test_an_unknown_pid_is_refused(host, shared_daemon):
 @pytest.mark.parametrize("words", [("--steps", 0), ("--job", "j")], ids=["zero", "no --steps"])
 def test_bad_usage_is_refused(host, words):
     host.profctl("start", *words, code=2)
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "reason"),
+    [
+        (["--kernels"], 2, "give --steps too"),
+        (["--kernels", "--steps", 101], 2, "up to 100 steps"),
+        (["--kernels", "--steps", 2], 1, "start it with `profctl run --torch`"),
+    ],
+)
+def test_kernels_are_refused_with_the_reason(host, daemon, words, code, reason):
+    host.start("steps/endless_steps")
+    assert reason in host.profctl("start", *words, code=code).stderr

@@ -151,6 +151,7 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *executable, cudaGraph
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
+    TRACE_CALL(cudaGraphLaunch_v10000, .name = "kernels_of_a_graph");
     cudaGraph_t graph = (cudaGraph_t)executable;
     for (struct node *node = graph->nodes; node < graph->nodes + graph->count; node++) {
         if (node->replay)

@@ -9,6 +9,19 @@
 
 static const void *sleep_kernel; /* behind torch.cuda._sleep(cycles); a cycle is 1 ns here */
 
+/* Each kernel's name, by its function's address. */
+static struct registration {
+    const void *function;
+    const char *name;
+} registrations[1 << 18];
+
+static struct registration *registration_of(const void *function) {
+    size_t count = sizeof registrations / sizeof *registrations, at = (uintptr_t)function / 16;
+    while (registrations[at % count].function && registrations[at % count].function != function)
+        at++;
+    return &registrations[at % count];
+}
+
 /* nvcc turns kernel<<<...>>>() into a push and a pop, and the stream is known only through them. */
 static __thread struct {
     dim3 grid, block;
@@ -24,6 +37,7 @@ void **__cudaRegisterFatBinary(void *binary) {
 void __cudaRegisterFunction(void **binary, const char *function, char *device_function,
                             const char *name) {
     if (strstr(name, "11spin_kernelEl")) sleep_kernel = function;
+    *registration_of(function) = (struct registration){function, name};
 }
 
 cudaError_t __cudaGetKernel(const void **kernel, const void *function) {
@@ -48,6 +62,7 @@ cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared_b
 
 cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments,
                              size_t shared_bytes, cudaStream_t stream) {
+    TRACE_CALL(cudaLaunchKernel_v7000, .name = registration_of(function)->name);
     if (function == sleep_kernel)
         run_kernel(stream_of(stream), *(int64_t *)arguments[0]);
     else
@@ -97,6 +112,7 @@ int cublasSetStream_v2(struct blas_handle *handle, cudaStream_t stream) {
 
 /* build.py sends every gemm, gemv and dot here. */
 INTERNAL int run_blas_kernel(struct blas_handle *handle) {
+    TRACE_CALL(cudaLaunchKernel_v7000, .name = "simulated_gemm");
     run_ordinary_kernel(stream_of(handle->stream));
     return 0;
 }
@@ -111,6 +127,7 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a_layout
 int cublasLtMatmul(void *handle, void *operation, void *alpha, void *a, void *a_layout, void *b,
                    void *b_layout, void *beta, void *c, void *c_layout, void *d, void *d_layout,
                    void *algorithm, void *workspace, size_t workspace_bytes, cudaStream_t stream) {
+    TRACE_CALL(cudaLaunchKernel_v7000, .name = "simulated_gemm");
     run_ordinary_kernel(stream_of(stream));
     return 0;
 }

@@ -8,6 +8,7 @@
 #ifndef SIMGPU_MACHINE_H
 #define SIMGPU_MACHINE_H
 
+#include <cupti_runtime_cbid.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -25,6 +26,7 @@ enum {
     QUEUE_LENGTH = 1024,
     MAX_MARKERS = 1 << 17,
     MAX_SPANS = 1 << 22,
+    MAX_RECORDS = 1 << 20, /* that CUPTI has yet to hand over */
     MAX_COMMUNICATORS = 64,
     MAX_SPLITS = 16, /* of one communicator */
     MAX_GROUP = 32,  /* calls between ncclGroupStart and ncclGroupEnd */
@@ -42,12 +44,27 @@ enum operation_kind {
     EXCHANGE, /* waits for the rest of the channel, and then transfers */
 };
 
+/* What CUPTI says of an operation. The name is at an address of the operation's own process. */
+struct origin {
+    uint32_t correlation; /* that of the call that queued it, or 0 if CUPTI was off */
+    enum { KERNEL, COPY_IN, COPY_OUT, COPY_WITHIN, SET } kind;
+    const char *name;
+    size_t bytes;
+};
+
+struct record {
+    struct origin origin;
+    int stream;
+    nanoseconds start, end;
+};
+
 struct operation {
     enum operation_kind kind;
     int marker;          /* for RECORD and FOLLOW */
     int channel, member; /* for ARRIVE and EXCHANGE */
     uint64_t round;      /* how many exchanges the channel had before this */
     nanoseconds duration, queued_at;
+    struct origin origin;
 };
 
 /* A ring that is also the launch queue: a slot is free once its operation has ended. */
@@ -75,12 +92,13 @@ struct span {
 
 /* What one process does on its GPU. Contexts on one GPU do not slow one another. */
 struct context {
-    int pid, device, stream_count, marker_count, free_marker, span_count;
+    int pid, device, stream_count, marker_count, free_marker, span_count, record_count;
     nanoseconds measured_from, measured_until;
     uint64_t kernels, exchanges;
     struct stream streams[MAX_STREAMS];
     struct marker markers[MAX_MARKERS]; /* 0 stands for none */
     struct span spans[MAX_SPANS];
+    struct record records[MAX_RECORDS];
 };
 
 /* Those who exchange data: all ranks of a communicator, or one sender and its receiver. */
@@ -157,6 +175,18 @@ INTERNAL int check_wait_for_stream(struct stream *stream);
 INTERNAL int check_wait_for_device(void);
 INTERNAL int check_wait_for_event(uint64_t captured_in);
 INTERNAL int check_launch(struct stream *stream);
+
+/* cupti.c. TRACE_CALL begins a function of the runtime, and names the work that it queues. */
+struct traced_call {
+    uint32_t function, correlation;
+    nanoseconds start;
+};
+INTERNAL struct traced_call begin_call(uint32_t function, struct origin origin);
+INTERNAL void end_call(struct traced_call *call);
+INTERNAL struct origin current_origin(void);
+#define TRACE_CALL(function, ...)                                                                  \
+    struct traced_call traced __attribute__((cleanup(end_call))) =                                 \
+        begin_call(CUPTI_RUNTIME_TRACE_CBID_##function, (struct origin){__VA_ARGS__})
 
 /* memory.c */
 INTERNAL void copy_if_small(void *to, const void *from, size_t bytes);

@@ -82,6 +82,10 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaM
                             cudaStream_t stream) {
     bool stays_on_device = holds(&device, to) && holds(&device, from);
     size_t speed = stays_on_device ? DEVICE_BYTES_PER_NS : HOST_BYTES_PER_NS;
+    TRACE_CALL(cudaMemcpyAsync_v3020, .bytes = bytes,
+               .kind = stays_on_device      ? COPY_WITHIN
+                       : holds(&device, to) ? COPY_IN
+                                            : COPY_OUT);
     copy_if_small(to, from, bytes);
     run_kernel(stream_of(stream), COPY_LATENCY + bytes / speed);
     if (!holds(&device, to) && !holds(&pinned, to)) /* a copy to pageable memory always waits */
@@ -95,6 +99,7 @@ cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, enum cudaMemcpy
 }
 
 cudaError_t cudaMemsetAsync(void *address, int value, size_t bytes, cudaStream_t stream) {
+    TRACE_CALL(cudaMemsetAsync_v3020, .kind = SET, .bytes = bytes);
     if (bytes <= LARGEST_REAL_COPY) memset(address, value, bytes);
     run_kernel(stream_of(stream), COPY_LATENCY + bytes / DEVICE_BYTES_PER_NS);
     return check_launch(stream_of(stream));

@@ -161,6 +161,7 @@ static void launch(struct group *calls) {
         enqueue(call->stream, call->operation);
     }
     for (struct call *call = calls->calls; call < end; call++) {
+        TRACE_CALL(cudaLaunchKernelExC_v11060, .name = "ncclDevKernel_Generic");
         call->operation.kind = EXCHANGE;
         enqueue(call->stream, call->operation);
         record_marker(call->stream, &call->communicator->last_call);

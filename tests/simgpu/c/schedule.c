@@ -120,14 +120,23 @@ static nanoseconds perform(struct context *context, const struct operation *oper
     fail("the shared file is damaged");
 }
 
+static void log_record(struct context *context, struct record record) {
+    if (context->record_count == MAX_RECORDS) fail("CUPTI's records are full");
+    context->records[context->record_count++] = record;
+}
+
 /* Returns whether any more times became known. */
 static bool settle_stream(struct context *context, struct stream *stream) {
     uint64_t before = stream->settled;
     for (; stream->settled < stream->queued; stream->settled++) {
         size_t slot = stream->settled % QUEUE_LENGTH;
         const struct operation *operation = &stream->operations[slot];
-        nanoseconds end = perform(context, operation, later(operation->queued_at, stream->tail));
+        nanoseconds start = later(operation->queued_at, stream->tail);
+        nanoseconds end = perform(context, operation, start);
         if (end == UNKNOWN) break;
+        if (operation->origin.correlation)
+            log_record(context,
+                       (struct record){operation->origin, stream - context->streams, start, end});
         stream->ends[slot] = stream->tail = end;
     }
     return stream->settled != before;
@@ -186,6 +195,7 @@ static void lock_with_room(struct stream *stream) {
 static void push_and_unlock(struct stream *stream, struct operation operation) {
     size_t slot = stream->queued % QUEUE_LENGTH;
     operation.queued_at = now();
+    if (operation.kind == RUN || operation.kind == EXCHANGE) operation.origin = current_origin();
     stream->operations[slot] = operation;
     stream->ends[slot] = UNKNOWN;
     stream->queued++;

@@ -23,12 +23,14 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    TRACE_CALL(cudaStreamSynchronize_v3020);
     cudaError_t error = check_wait_for_stream(stream_of(stream));
     if (!error) spin_for_stream(stream_of(stream));
     return error;
 }
 
 cudaError_t cudaDeviceSynchronize(void) {
+    TRACE_CALL(cudaDeviceSynchronize_v3020);
     use_current_device();
     cudaError_t error = check_wait_for_device();
     if (!error) spin_for_device();
@@ -79,6 +81,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    TRACE_CALL(cudaEventSynchronize_v3020);
     cudaError_t error = check_wait_for_event(event->captured_in);
     if (!error) spin_for_marker(event->marker);
     return error;

@@ -55,6 +55,7 @@ class Fact(msgspec.Struct):
     rank: Annotated[int, msgspec.Meta(ge=0, lt=10**9)] | None = None
     warning: Annotated[str, msgspec.Meta(max_length=1024)] = ""
     versions: Annotated[dict[_ShortText, _ShortText], msgspec.Meta(max_length=4)] = {}
+    captures_kernels: bool = False
 
 
 class _FileVersion(NamedTuple):

@@ -73,6 +73,7 @@ class Word(IntEnum):
     ROTATION_BOUNDARY = _word("rotation_boundary")
     NONCE = _word("nonce")
     SETTINGS = _word("settings")
+    CAPTURE = _word("capture")
     LOST_REPORTED = _word("lost_reported")  # the first, as for LOST
 
 
@@ -89,6 +90,9 @@ RETIRED = _layout.FLAG_RETIRED
 # The bits of Word.SETTINGS: one for each setting, by name, and one that says the rest are valid.
 SETTING_BITS = _layout.SETTING_BITS
 SETTINGS_KNOWN = _layout.SETTINGS_KNOWN
+
+# Word.CAPTURE has a number of steps in this many low bits, and the first of them above.
+CAPTURE_STEP_BITS = _layout.CAPTURE_STEP_BITS
 
 # The losses that a program counts, in the order of their counters.
 LOSSES = tuple(

@@ -110,6 +110,14 @@ class RingClient(Client):
         """Reads the header, since a scan of the slots can miss brief steps."""
         return bool(self.ring[Word.STEP])
 
+    @property
+    def captures_kernels(self) -> bool:
+        return any(fact.captures_kernels for fact in self._declarations.facts())
+
+    def ask_for_kernels(self, first_step: int, steps: int) -> None:
+        if not self.is_done:
+            self.ring[Word.CAPTURE] = first_step << layout.CAPTURE_STEP_BITS | steps
+
     def _fail(self, error: CorruptRing) -> None:
         """Gives up on a corrupt ring. The server then tells the program why."""
         log.error(
