@@ -13,6 +13,10 @@ _ERROR_LINE = re.compile(r"\w*(Error|Exception)\b.*:|NCCL WARN|Fatal Python erro
 _MAX_QUOTE = 240  # characters of a log's line in the report
 
 
+def profctl_rows(*words):
+    return json.loads(subprocess.check_output([*_PROFCTL, *words, "--format", "json"]))
+
+
 class JobError(Exception):
     pass
 
@@ -57,7 +61,6 @@ class Job:
         return Trace(paths)
 
     def findings(self):
-        command = [*_PROFCTL, "advise", self._traces, "--format", "json"]
-        text = subprocess.check_output(command, text=True)
-        self._log.with_name("findings.json").write_text(text)
-        return json.loads(text)
+        findings = profctl_rows("advise", self._traces)
+        self._log.with_name("findings.json").write_text(json.dumps(findings))
+        return findings

@@ -29,9 +29,9 @@ def layer_of(name: Name) -> str:
 
 def is_as_expected(job: Job, top: str) -> bool:
     """A whole phase is no one operation, and a layer with most of the parameters should lead."""
-    sizes = {name.name: timing.parameters or 0 for name, timing in job.names.items()}
+    sizes = {name.name: each.parameters for name, each in job.names.items() if each.parameters}
     is_phase = any(name.name == top and name.category in _WHOLE_PHASES for name in job.names)
-    return is_phase or sizes.get(top, 0) >= _MIN_SHARE * max(sizes.values()) > 0
+    return is_phase or sizes.get(top, 0) >= _MIN_SHARE * max(sizes.values(), default=0) > 0
 
 
 def expensive_operation(job: Job) -> Iterator[Finding]:

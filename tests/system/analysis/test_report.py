@@ -9,6 +9,7 @@ from tests.support.analysis import call_profctl
 from tests.support.browser import open_page
 from tests.support.host import Host, until
 from tests.support.nvml import Driver
+from tests.support.torch_trace import TorchTrace
 
 pytestmark = pytest.mark.xdist_group("report")
 
@@ -92,3 +93,16 @@ def test_source_can_be_left_out(host):
     call_profctl(host, "report", "--no-source", "-o", "bare.html")
     assert "time.process_time()" in (host.root / "report.html").read_text()
     assert "time.process_time()" not in (host.root / "bare.html").read_text()
+
+
+def test_it_shows_how_each_gpu_spent_its_time(host):
+    def step(trace):
+        trace.layers(500)
+        trace.item()
+        trace.work("logging", 20_000)
+
+    TorchTrace().steps(step).save(host.root / "torch.json")
+    host.profctl("report", "torch.json", "-o", "torch.html")
+    text = (host.root / "torch.html").read_text()
+    assert re.search(r"GPU 0 of .*<td>80.0 ms<td>0.* ms<td>60.\d ms", text)
+    assert "aten::op3" in text.partition('id="kernels"')[2]
