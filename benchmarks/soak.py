@@ -17,12 +17,12 @@ from collections import Counter
 import psutil
 
 from benchmarks.paths import command_of
-from benchmarks.usage import private_megabytes
+from benchmarks.usage import own_private_megabytes, private_megabytes
 from tests.support import nvml
 from tests.support.frames import exchange, send_lines
 from tests.support.host import Host, until
 
-PARTS = 6  # the run's last part is compared with its second, since the first is the warm-up
+PARTS = 12  # the run's last part is compared with its second, since the first is the warm-up
 MAX_GROWTH_MB = 10
 MAX_DESCRIPTOR_GROWTH = 4
 STEADY_CLIENTS = "trainer", "server", "hung"  # these run throughout
@@ -94,6 +94,7 @@ def soak(host, seconds):
         env=driver.environment,
         gpu_period="100ms",
         dump_period="5s",
+        watch=True,
         max_total_size="50MB",
         metrics_address=f"127.0.0.1:{port}",
     )
@@ -105,7 +106,7 @@ def soak(host, seconds):
     process = psutil.Process(daemon.process.pid)
     medians = []
 
-    print("minutes  private MB: median  peak   descriptors: median  peak")
+    print("minutes  private MB: median  peak   descriptors: median  peak   the daemon alone, MB")
     for part in range(PARTS):
         deadline = time.monotonic() + seconds / PARTS
         samples = []
@@ -115,12 +116,13 @@ def soak(host, seconds):
             getattr(faults, name)()
             time.sleep(1)
             with contextlib.suppress(psutil.NoSuchProcess):  # a poller has just ended
-                samples.append((private_megabytes(daemon), process.num_fds()))
-        memory, descriptors = zip(*samples, strict=True)
-        medians.append((statistics.median(memory), statistics.median(descriptors)))
+                alone = own_private_megabytes(process)
+                samples.append((private_megabytes(daemon), process.num_fds(), alone))
+        memory, descriptors, own = zip(*samples, strict=True)
+        medians.append(tuple(map(statistics.median, (memory, descriptors, own))))
         print(
             f"{(part + 1) * seconds / PARTS / 60:7.1f} {medians[-1][0]:19.1f} {max(memory):5.1f}"
-            f" {medians[-1][1]:21.0f} {max(descriptors):5}",
+            f" {medians[-1][1]:21.0f} {max(descriptors):5} {medians[-1][2]:22.1f}",
             flush=True,
         )
     print(f"{happened.total()} events: {dict(happened)}\nlost: {daemon.status()['lost']}")

@@ -44,7 +44,12 @@ def cost_of(host, *command):
         return Cost(seconds, cpu, usage.ru_maxrss * 1024 / 1e6, output.read())
 
 
-def private_megabytes(daemon):
+def own_private_megabytes(process):
     """Resident memory that no file backs and no client shares."""
-    infos = (process.memory_info() for process in _family(daemon))
-    return sum(info.rss - info.shared for info in infos) / 1e6
+    info = process.memory_info()
+    return (info.rss - info.shared) / 1e6
+
+
+def private_megabytes(daemon):
+    """The same, with its children's."""
+    return sum(map(own_private_megabytes, _family(daemon)))
