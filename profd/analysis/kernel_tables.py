@@ -22,6 +22,19 @@ def _ms(ns: float) -> float:
     return round(ns / 1e6, 6)
 
 
+def _wait_rows(gpus: list[Timeline]) -> list[dict[str, Any]]:
+    calls, costs = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
+    for gpu in gpus:
+        for wait in gpu.waits:
+            place = wait.call, place_in(gpu.profile, wait.scope, wait.times)
+            calls[place] += wait.calls
+            costs[place] += wait.cost
+    return [
+        {"call": call, "where": where, "count": calls[call, where], "idle_ms": _ms(cost)}
+        for (call, where), cost in costs.most_common(_MAX_GAPS)
+    ]
+
+
 def _gpu_row(engine: QueryEngine, gpus: list[Timeline]) -> dict[str, Any]:
     """`gpus` are the captures of one GPU. The time between them is in no figure."""
     pid, device = gpus[0].profile.pid, gpus[0].device
@@ -31,7 +44,6 @@ def _gpu_row(engine: QueryEngine, gpus: list[Timeline]) -> dict[str, Any]:
     streams = [each.stream_gaps() for each in gpus]
     gaps = [(gap, each) for each in gpus for gap in each.longest_gaps(_MAX_GAPS)]
     gaps.sort(key=lambda each: each[0].start - each[0].stop)
-    waits = sorted(((w, each) for each in gpus for w in each.waits), key=lambda each: -each[0].cost)
     return {
         "name": f"GPU {device}",
         "device": device,
@@ -56,11 +68,7 @@ def _gpu_row(engine: QueryEngine, gpus: list[Timeline]) -> dict[str, Any]:
             | {"doing": describe_gap(each.profile, gap)}
             for gap, each in gaps[:_MAX_GAPS]
         ],
-        "waits": [
-            {"call": wait.call, "count": wait.calls, "idle_ms": _ms(wait.cost)}
-            | {"where": place_in(each.profile, wait.scope, wait.times)}
-            for wait, each in waits[:_MAX_GAPS]
-        ],
+        "waits": _wait_rows(gpus),
     }
 
 

@@ -117,7 +117,13 @@ class Outcomes:
         processes, own_pids = self._catalog.processes, self._catalog.own_pids
         latest_end: defaultdict[tuple[str, int | None], float] = defaultdict(lambda: -math.inf)
         leaders = set()
-        for pid in sorted(outcomes, key=lambda pid: (processes[pid].started or 0, own_pids[pid])):
+
+        def birth(pid: int) -> tuple[float, int]:
+            """A brief child may end before the daemon has read when it began."""
+            unknown = math.inf if processes[pid].parent in outcomes else 0
+            return processes[pid].started or unknown, own_pids[pid]
+
+        for pid in sorted(outcomes, key=birth):
             host, rank = processes[pid].host, processes[pid].rank
             # One that is killed as its parent ends can take a while to go, and the daemon may
             # notice a child's exit after its parent's.

@@ -14,7 +14,7 @@ from profd.diagnosis.account import ALL_PHASES, account
 from profd.diagnosis.job import QUERY, Job, jobs_in
 from profd.errors import UsageError
 from profd.events import RESERVED_ARGS, STEP
-from profd.gpu_names import ON_A_STREAM
+from profd.gpu_names import CUDA_CALL, ON_A_STREAM
 from profd.summaries.engine import QueryEngine
 from profd.summaries.names import Name, unnumbered
 from profd.summaries.reading.query import Query
@@ -171,7 +171,10 @@ def _counter_rows(summary: Summary, catalog: Catalog) -> Iterable[Row]:
 
 
 def _scope_rows(summary: Summary, engine: QueryEngine) -> Tree:
-    """A kernel has no row, but counts for the ranges that launched it."""
+    """A kernel has no row, but counts for the ranges that launched it.
+
+    Nor has a call of CUDA's that a capture drew beside its thread, whose time some range has.
+    """
     kernels = kernel_time_by_scope(engine)
     none = dict.fromkeys(("kernel_ms", "kernel_self_ms"))
     return {
@@ -179,7 +182,7 @@ def _scope_rows(summary: Summary, engine: QueryEngine) -> Tree:
         | {"scope": list(map(str, path[:-1])), "parameters": timing.parameters}
         | kernels.get(path, none)
         for path, timing in regroup(summary.all_scopes.items(), unnumbered).items()
-        if path[0].category not in ON_A_STREAM
+        if path[0].category not in (*ON_A_STREAM, CUDA_CALL)
     }
 
 

@@ -4,6 +4,7 @@ import argparse
 import difflib
 import logging
 import os
+import shlex
 import sys
 from importlib import import_module
 
@@ -110,7 +111,7 @@ def main() -> None:
     except Error as error:
         note(str(error))
         if isinstance(error, NoDaemonError):
-            _point_to_private_daemons(name)
+            _point_to_private_daemons(shlex.join([name, *words]))
         sys.exit(error.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -72,7 +72,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sort",
         metavar="S",
-        help="total, self, count, min, max, mean, p50, p90, p99, gpu, energy or name",
+        help="total, self, count, min, max, mean, p50, p90, p99, gpu, energy or name; "
+        "some views have others",
     )
     parser.add_argument("--reverse", action="store_true", help="smallest first, or Z to A")
     parser.add_argument("--name", metavar="TEXT", help="only names that hold this; * is any text")

@@ -48,7 +48,8 @@ _IN_ORDER: tuple[Callable[[Job], Iterator[Finding]], ...] = (
     *(stragglers.straggler, waiting.input_bound, kernels.input_bound),
     *(phases.garbage_collection, phases.planned_work, steps.slow_step, phases.slow_start),
     *(updates.skipped_updates, waiting.communication, kernels.communication),
-    *(kernels.needless_sync, kernels.launch_bound, gpus.launch_bound, gpus.gpu_idle),
+    *(kernels.needless_sync, kernels.launch_bound, gpus.launch_bound),
+    *(kernels.gpu_idle, gpus.gpu_idle),
     *(kernels.expensive_operation, expensive.expensive_operation),
     *(memory.memory_growth, losses.data_loss),
 )

@@ -59,7 +59,9 @@ class _Collected:
             try:
                 self.args[number] = _decode_args(b"{%b}" % batch.details[details].args[1:])
             except ValueError:
-                continue  # a program's own range, which only shares the category
+                log.warning(
+                    "left out a kernel or a call whose device, stream or the like is no number"
+                )
 
     def lacks_launchers_in(self, file: TraceFile, own_pid: int) -> bool:
         """Kernels are written when their capture ends, which may be some traces after it began."""

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -21,17 +22,19 @@ _COMMUNICATION = ("nccl", "rccl")  # what the names of such kernels begin with
 _AUTOGRAD = "autograd::engine"  # and those of torch.profiler's ranges on autograd's thread
 _NOT_ON_THE_CPU = Role.ON_A_STREAM | Role.ON_GPU
 
+_Number = Annotated[int, msgspec.Meta(ge=UNKNOWN, lt=2**63 - 1)]
+
 
 class Args(msgspec.Struct, gc=False):
     """Those of a kernel, copy or set, or of a call of CUDA."""
 
-    correlation: int = UNKNOWN  # a launch and its kernels share it
-    device: int = UNKNOWN
-    stream: int = UNKNOWN
-    bytes: int = UNKNOWN
+    correlation: _Number = UNKNOWN  # a launch and its kernels share it
+    device: _Number = UNKNOWN
+    stream: _Number = UNKNOWN
+    bytes: _Number = UNKNOWN
     full_name: str = ""  # only the first kernel of its name has it
-    capture: int = 0  # the first step of profd's capture
-    thread: int = 0  # that made a call, if a capture draws it apart and it is not the main one
+    capture: _Number = 0  # the first step of profd's capture
+    thread: _Number = 0  # that made a call, if a capture draws it apart and it is not the main one
 
 
 _COLUMNS = ("correlation", "device", "stream", "bytes", "capture", "thread")

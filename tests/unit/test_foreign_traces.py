@@ -174,3 +174,16 @@ def test_the_categories_of_2021_are_understood(tmp_path):
         ' "dur": 50, "args": {"correlation": 3, "external id": 1, "device": 0, "stream": 7}}',
     )
     assert [(row["name"], row["range"]) for row in traces.stats("kernel")] == [("gemm", "aten::mm")]
+
+
+def test_like_traces_of_other_times_both_count(tmp_path):
+    for base in 1, 2:
+        text = b'{"baseTimeNanoseconds": %d000000000, "traceEvents": [%b]}' % (base, GOOD_EVENT)
+        (tmp_path / f"{base}.json").write_bytes(text)
+    assert [row["count"] for row in profd.load(tmp_path).stats()] == [2]
+
+
+def test_jaxs_annotated_ranges_are_steps(tmp_path, caplog):
+    step = '{"ph": "X", "name": "train", "ts": 5, "dur": 9, "args": {"step_num": "12"}}'
+    assert [row["name"] for row in load_events(tmp_path, step, "{}").stats("step")] == ["train 12"]
+    assert caplog.messages == []

@@ -230,3 +230,19 @@ def test_names_that_differ_in_what_is_cut_stay_apart(form):
     one, other = short_name(form % 1), short_name(form % 2)
     assert one != other
     assert len(one) < 120
+
+
+@pytest.mark.parametrize(("length", "checks"), [(10, ["gpu_idle"]), (0, [])])
+def test_kernels_with_no_launches_are_judged_as_far_as_they_can_be(load, length, checks):
+    trace = TorchTrace()
+    for number in range(200):
+        trace.add("kernel", f"k{number % 8}", 100 * number, length, 0, 7, device=0, stream=7)
+    assert [each["check"] for each in load(trace).advise()] == checks
+
+
+def test_a_kernel_with_an_odd_arg_is_left_out_with_a_warning(load, caplog):
+    trace = TorchTrace()
+    trace.launch("k", 10)
+    trace.add("kernel", "odd", 50, 10, 0, 7, device=0, stream=7, correlation=2**64)
+    assert [row["name"] for row in load(trace).stats("kernel")] == ["k"]
+    assert "left out a kernel" in caplog.text

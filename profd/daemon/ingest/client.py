@@ -88,8 +88,10 @@ class Client(ABC):
         self.is_done = False  # it has ended, and all its events have been read
         self.rotation_boundary = 0  # earlier files hold what its ranges did before this time
         self.snapshot_at = 0  # when `snapshot_head` was last called
+        self.is_claimed = False  # by a capture of steps. The event loop sets this
         self.steps_left: int | None = None  # until it is held; None unless a capture is counting
         self.capture_report: dict[str, Any] | None = None  # the args of its KERNELS_CAPTURED
+        self._capture_request = 0  # which the marks of that capture repeat
         self._hold_marks: Collection[tuple[str, str]] = ()
         self._ended_before_snapshot: int | None = None  # `ended_at`, as of the snapshot
         self._uncaught_error: str | None = None
@@ -247,13 +249,14 @@ class Client(ABC):
     def _count_until_mark(self, batch: Batch) -> int:
         labels = np.array([label[:2] in self._hold_marks for label in batch.labels], bool)
         found = np.flatnonzero(labels[batch.rows["label"]] & (batch.rows["kind"] == Kind.MARK))
-        if not len(found):
-            return len(batch)
-        self.steps_left = 0
-        mark = batch.rows[found[0]]
-        if batch.labels[mark["label"]][:2] == KERNELS_CAPTURED:
-            self.capture_report = _args_of(batch.details[mark["details"]])
-        return int(found[0]) + 1
+        for row in found.tolist():
+            args = _args_of(batch.details[batch.rows["details"][row]])
+            if args.get("request") == self._capture_request:  # and not one that was cancelled
+                self.steps_left = 0
+                if batch.labels[batch.rows["label"][row]][:2] == KERNELS_CAPTURED:
+                    self.capture_report = args
+                return int(row) + 1
+        return len(batch)
 
     def _remember_counters(self, batch: Batch) -> None:
         """Keeps the last value of each of the client's counters, for later files to repeat."""

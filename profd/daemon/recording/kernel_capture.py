@@ -19,9 +19,10 @@ from profd.evidence import CAPTURING_KERNELS, KERNELS_CAPTURED
 
 MAX_STEPS = 100
 _PACE_PERIOD = 0.1  # seconds over which steps are counted, to ask for some that are far enough off
+_MAX_SCANS = 200  # for a client's open step, since one scan can miss a brief one
 _MIN_NOTICE = 2  # steps: the open one, and one in which the profiler warms up
 _MAX_SPREAD = 100  # steps; processes that are further apart do not count the same steps
-_END_TIMEOUT = 60.0  # seconds to wait for the other ranks, since stopping a profiler can be slow
+_END_TIMEOUT = 30.0  # seconds to wait for the other ranks, since stopping a profiler can be slow
 
 
 class _Report(msgspec.Struct):
@@ -48,23 +49,27 @@ def able_to_capture(clients: list[Client]) -> list[Client]:
 
 
 async def _step_numbers(clients: list[Client]) -> dict[Client, int]:
-    """Leaves out those that end meanwhile."""
+    """Leaves out those that have stopped taking steps."""
     numbers: dict[Client, int] = {}
-    while waiting := [each for each in clients if each not in numbers and each.ended_at is None]:
-        found = ((client, client.step_number()) for client in waiting)
+    for _ in range(_MAX_SCANS):
+        found = ((client, client.step_number()) for client in clients if client not in numbers)
         numbers |= {client: number for client, number in found if number is not None}
+        if len(numbers) == len(clients):
+            break
         await anyio.sleep(0.001)
     return numbers
 
 
-async def _ask(clients: list[Client], steps: int) -> None:
+async def _ask(clients: list[Client], steps: int) -> list[Client]:
+    """Returns those that could be asked."""
     before = await _step_numbers(clients)
     await anyio.sleep(_PACE_PERIOD)
-    now = await _step_numbers(clients)
+    now = await _step_numbers(list(before))
     firsts = {each: 2 * number - before[each] + _MIN_NOTICE for each, number in now.items()}
     latest = max(firsts.values(), default=0)
     for client, first in firsts.items():
         client.ask_for_kernels(latest if latest - first <= _MAX_SPREAD else first, steps)
+    return list(firsts)
 
 
 async def record_kernels(
@@ -77,19 +82,19 @@ async def record_kernels(
             client.capture_report = None
             client.hold_at((CAPTURING_KERNELS, KERNELS_CAPTURED))
 
-    def rotate_and_hold_at_end() -> list[Client]:
+    def rotate_and_hold_at_end(asked: list[Client]) -> list[Client]:
         """Returns those that have not refused. One that is late may pass its first mark."""
         recorder.take_files(capture)
-        capturing = [client for client in clients if client.capture_report is None]
+        capturing = [client for client in asked if client.capture_report is None]
         recorder.hold_after(clients, None)
         for client in capturing:
             client.hold_at((KERNELS_CAPTURED,))
         return capturing
 
     await runner.call(hold_at_start)
-    await _ask(clients, steps)
-    await wait_until_held_or_done(runner, clients)
-    capturing = await runner.call(rotate_and_hold_at_end)
+    asked = await _ask(clients, steps)
+    await wait_until_held_or_done(runner, asked)
+    capturing = await runner.call(rotate_and_hold_at_end, asked)
     await wait_until_held_or_done(runner, capturing, _END_TIMEOUT)
     paths = await runner.call(recorder.take_files, capture)
     return paths, min(_report_of(client).steps for client in clients)

@@ -185,6 +185,7 @@ class Recorder:
         for client in clients:
             client.hold_after(None)
             client.ask_for_kernels(0, 0)
+            client.is_claimed = False
 
     def take_files(self, capture: Capture) -> list[Path]:
         """Finishes the capture's open files, and takes all those that it has collected."""

@@ -171,7 +171,10 @@ class RequestHandler:
         clients = await step_capture.wait_for_stepping_clients(
             lambda: self._clients_not_in_a_capture(request)
         )
-        return kernel_capture.able_to_capture(clients) if request.kernels else clients
+        clients = kernel_capture.able_to_capture(clients) if request.kernels else clients
+        for client in clients:
+            client.is_claimed = True
+        return clients
 
     async def _end_capture(self, capture: Capture) -> list[Path]:
         """Returns those of its files that retention has not deleted."""
@@ -210,7 +213,7 @@ class RequestHandler:
     def _clients_not_in_a_capture(self, request: protocol.Start) -> list[Client]:
         """Leaves out those whose steps another request is counting."""
         with contextlib.suppress(Error):
-            return [c for c in self._find_clients(request.pid, request.job) if c.steps_left is None]
+            return [c for c in self._find_clients(request.pid, request.job) if not c.is_claimed]
         return []
 
     async def _configure(self, request: protocol.Configure) -> Reply:

@@ -27,6 +27,7 @@ FOR_LAUNCHES = (
 _SEE_LAYERS = "`profctl stats --by scope` shows each layer's time on the CPU and in kernels"
 _MIN_RECORDS = 100  # of one GPU, to judge it by
 _MIN_SHARE = 0.2  # of the GPU's time
+_MIN_UNEXPLAINED_SHARE = 0.5
 _MIN_SYNC_SHARE = 0.1  # less, since one line is to blame and it is easy to mend
 _MIN_EXPENSIVE_SHARE = 0.5  # of the compute kernels' time
 _MIN_EXPENSIVE_FACTOR = 4  # times that of the next operation
@@ -37,7 +38,11 @@ _ONE_OPERATION = ("operator", "cpu_op")  # categories; the others hold many
 
 
 def _judged(job: Job) -> list[Timeline]:
-    return [each for each in job.timelines if length(each.records) >= _MIN_RECORDS]
+    return [
+        each
+        for each in job.timelines
+        if length(each.records) >= _MIN_RECORDS and total(each.compute)
+    ]
 
 
 def _worst(job: Job, time: Callable[[Timeline], int], least: float) -> tuple[Timeline | None, int]:
@@ -176,6 +181,26 @@ def launch_bound(job: Job) -> Iterator[Finding]:
     message += and_others(others)
     figures = _figures(job, gpu, time) | more
     yield job.finding(check, gpu.profile.pid, message, where, remedy, **figures)
+
+
+def gpu_idle(job: Job) -> Iterator[Finding]:
+    """For idle time that the launches do not explain, as when none were recorded."""
+    gpu, others = _worst(
+        job, lambda each: each.idle - total(each.host_gaps), _MIN_UNEXPLAINED_SHARE
+    )
+    if gpu:
+        yield job.finding(
+            "gpu_idle",
+            gpu.profile.pid,
+            f"{_subject(job, gpu)} was idle for {_of_span(gpu.idle, gpu)}.{and_others(others)} Its "
+            "launches were in time or are not in the trace, so profd cannot tell why.",
+            "`profctl stats --by gpu` lists the longest gaps",
+            "Look at those gaps in `profctl view`: for another process on that GPU, or for a "
+            "stream that waits for an event.",
+            utilization=round(100 - 100 * gpu.idle / gpu.span, 1),
+            range=None,
+            **_figures(job, gpu, gpu.idle),
+        )
 
 
 def _time_by_operation(gpu: Timeline) -> dict[str, Counter[Name]]:

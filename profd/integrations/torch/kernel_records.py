@@ -14,10 +14,10 @@ from profd.kernel_names import short_name
 
 MAX_RECORDS = 200_000  # of one capture, which take about 2 s to write
 _MIN_CALL_NS = 100_000  # a shorter call is kept only if it launches work or waits
-_MAX_FULL_NAME = 8000  # characters, so that it fits in an event's details
+_MAX_FULL_NAME = 4000  # characters; a longer arg would be cut, and count as a loss
 _RECORDS_AT_ONCE = 100  # between checks of the ring
 _MAX_RING_USE = 0.5  # the rest is for the program's other events
-_DAEMON_TIMEOUT = 3.0  # seconds to wait for room; a daemon may hold a rank for 2
+_DAEMON_TIMEOUT = 5.0  # seconds for the daemon to make room, in all; it may hold a rank for 2
 _POLL_PERIOD = 0.002  # seconds
 
 
@@ -29,15 +29,6 @@ class Written(NamedTuple):
 
 def _category_of(name: str) -> str:
     return COPY if name.startswith("Memcpy") else SET if name.startswith("Memset") else KERNEL
-
-
-def _has_room() -> bool:
-    deadline = time.monotonic() + _DAEMON_TIMEOUT
-    while _native.ring_use() > _MAX_RING_USE:
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(_POLL_PERIOD)
-    return True
 
 
 class _Tracks:
@@ -68,6 +59,7 @@ class _Writer:
         self._capture = capture
         self._flow_prefix = f"launch {os.getpid()} "
         self._to_monotonic = time.monotonic_ns() - time.time_ns()
+        self._waited = 0.0  # seconds
         self._short_names: dict[str, str] = {}
         # The profiler names a thread by its system id, or by the low bits of its pthread id.
         others = (each for each in threading.enumerate() if each is not threading.current_thread())
@@ -76,6 +68,12 @@ class _Writer:
             for thread in others
             for key in (thread.ident or 0, thread.native_id or 0)
         }
+
+    def wait_for_room(self) -> bool:
+        while _native.ring_use() > _MAX_RING_USE and self._waited < _DAEMON_TIMEOUT:
+            time.sleep(_POLL_PERIOD)
+            self._waited += _POLL_PERIOD
+        return self._waited < _DAEMON_TIMEOUT
 
     def _times(self, event: Any) -> tuple[int, int]:
         start = event.start_ns() + self._to_monotonic
@@ -107,6 +105,17 @@ class _Writer:
         _native.record_range(*place, name, category, args, None, flow)
 
 
+def _unmatched(calls: dict[int, Any], records: list[Any]) -> int:
+    """Counts launches with no kernel, as of a side stream that was still at work.
+
+    Those within the capture of a graph have none either, so then it cannot tell.
+    """
+    matched = {each.correlation_id() for each in records}
+    names = [call.name() for number, call in calls.items() if number not in matched]
+    has_graph = any("BeginCapture" in name for name in names)
+    return 0 if has_graph else sum("LaunchKernel" in name for name in names)
+
+
 def write(events: list[Any], first_step: int) -> Written:
     """Leaves out what was launched before the profiler started, and so in earlier steps."""
     on_gpu = torch.autograd.DeviceType.CUDA
@@ -134,7 +143,7 @@ def write(events: list[Any], first_step: int) -> Written:
     ]
     writer, written = _Writer(first_step), 0
     for count, event in enumerate(sorted(notable + kept, key=lambda each: each.start_ns())):
-        if not count % _RECORDS_AT_ONCE and not _has_room():
+        if not count % _RECORDS_AT_ONCE and not writer.wait_for_room():
             problem = "the daemon was too slow to take them all"
             break
         if event.device_type() == on_gpu:
@@ -142,4 +151,4 @@ def write(events: list[Any], first_step: int) -> Written:
             written += 1
         else:
             writer.add_call(event, event.correlation_id() in launches)
-    return Written(written, untimed + len(timed) - written, problem)
+    return Written(written, untimed + len(timed) - written + _unmatched(calls, records), problem)

@@ -38,8 +38,7 @@ def _start() -> None:
         _State.is_emitting = True
 
 
-def stop() -> None:
-    """It starts again by itself, once the profiler is free."""
+def _stop() -> None:
     if _State.is_emitting and _is_main_thread():
         _State.is_emitting = False
         profiler.bindings._disable_profiler()
@@ -49,9 +48,9 @@ def apply_setting() -> None:
     """Starts or stops PyTorch's profiler if profile_ops has changed. Only the main thread does."""
     is_wanted = is_on(OPS)
     if is_wanted != _State.is_emitting and _is_main_thread() and _State.feature:
-        _State.feature.attempt(_start if is_wanted else stop)
+        _State.feature.attempt(_start if is_wanted else _stop)
 
 
 def install(feature: Feature) -> None:
-    profiler.on_programs_start.append(stop)
+    profiler.on_programs_start.append(_stop)
     _State.feature = feature

@@ -190,12 +190,12 @@ def _loop_of(
 
 
 def read_loops(
-    merge: Merge, detail_from: dict[int, int], foreign: set[int]
+    merge: Merge, detail_from: dict[int, int], warm: set[int]
 ) -> Iterator[tuple[int, str, Loop]]:
     """Yields each process, with each of its loops and their keys.
 
     A typical iteration is one from `detail_from` on if possible, since its trace is still there.
-    The `foreign` processes have no warm-up, as another tool records only steps that were chosen.
+    The `warm` processes have no warm-up, since someone chose the few steps to record.
     """
     finished = (
         f"SELECT *, {_LOOP} AS loop FROM ({merge.steps(STEP_FIGURES, ['memory'])}) WHERE calls > 0"
@@ -225,7 +225,7 @@ def read_loops(
                 AND process BETWEEN {loops[numbers.start][0]} AND {loops[numbers.stop - 1][0]}"""
         for table in _each_loop(merge.table(query)):
             pid, name, _ = loops[table["loop_number"][0]]
-            warm_up = 0 if pid in foreign else WARM_UP
+            warm_up = 0 if pid in warm else WARM_UP
             loop = _loop_of(
                 name, table, grouped[pid, name], detail_from.get(pid, 0), points, warm_up
             )

@@ -105,7 +105,7 @@ def _add_processes(summary: Summary, merge: Merge, catalog: Catalog, query: Quer
     deleted = (file for file in catalog.files if not file.has_detail)
     detail_from = {pid: file.span()[1] for file in deleted for pid in file.pids.values()}
     foreign = {pid for pid, process in catalog.processes.items() if process.is_foreign}
-    for pid, key, loop in read_loops(merge, detail_from, foreign):
+    for pid, key, loop in read_loops(merge, detail_from, foreign | _only_captured(catalog)):
         # Most of what a compiler or a browser repeats is no loop whose iterations should be alike.
         if pid not in foreign or is_step_like(loop.name) or REQUEST in loop.name.lower():
             summary.processes[pid].loops[key] = loop
@@ -125,6 +125,16 @@ def _add_processes(summary: Summary, merge: Merge, catalog: Catalog, query: Quer
             attempts[pid] = numbers.setdefault((job, attempt), len(numbers))
     if attempts:
         summary.lateness = read_lateness(merge, attempts)
+
+
+def _only_captured(catalog: Catalog) -> set[int]:
+    """The processes of which the selection has nothing but captures of kernels."""
+    parts = (
+        (pid, file.manifest.presence[own])
+        for file in catalog.files
+        for own, pid in file.pids.items()
+    )
+    return catalog.processes.keys() - {pid for pid, part in parts if not part.kernels}
 
 
 def _add_code(

@@ -1,4 +1,4 @@
-"""Rewrites the lines that only MXNet or torch.profiler would write, in profd's own terms."""
+"""Rewrites the lines that only MXNet, JAX or torch.profiler would write, in profd's own terms."""
 
 import re
 
@@ -46,6 +46,15 @@ def without_mxnet_duplicates(lines: list[Line]) -> list[Line]:
     ]
 
 
+def rewrite_jax_steps(lines: list[Line]) -> None:
+    """StepTraceAnnotation gives a range the arg `step_num`."""
+    for line in lines:
+        if line.ph == "X" and not line.cat and b'"step_num"' in bytes(line.args):
+            args = line.decoded_args()
+            line.cat = STEP[1]
+            line.args = msgspec.Raw(msgspec.json.encode(args | {"step": args.get("step_num")}))
+
+
 def rewrite_torch_profilers(lines: list[Line]) -> tuple[list[Line], Launches]:
     """Returns the lines without the flows from launches, and the launches instead."""
     ranges = [line for line in lines if line.ph == "X"]
@@ -55,7 +64,8 @@ def rewrite_torch_profilers(lines: list[Line]) -> tuple[list[Line], Launches]:
         if (line.name or "").startswith(PROFILER_STEP) and line.cat not in ON_A_STREAM:
             line.cat = STEP[1]
     _shorten_kernel_names([line for line in ranges if line.cat == KERNEL])
-    programs = {line.pid for line in ranges if line.cat in ("cpu_op", *CUDA_CALLS)}
+    programs = {line.pid for line in ranges if line.cat in CUDA_CALLS}
+    programs = programs or {line.pid for line in ranges if line.cat == "cpu_op"}
     if len(programs) == 1:
         _move_to_program(lines, *programs)
     calls = {

@@ -42,10 +42,10 @@ class Line(msgspec.Struct, gc=False):
     dur: int | Decimal | None = None
     id: Key = None
     id2: dict[str, Key] | None = None
-    bp: str | None = None
-    bind_id: Key = None
-    flow_in: bool = False
-    flow_out: bool = False
+    bp: Any = None
+    bind_id: Any = None
+    flow_in: Any = False
+    flow_out: Any = False
     args: msgspec.Raw = msgspec.Raw(b"{}")  # most are only copied, so they are not decoded here
 
     def decoded_args(self) -> dict[str, Any]:

@@ -47,6 +47,16 @@ def _details(line: Line) -> Details:
     return Details(b"," + text[1:-1] if text != b"{}" else b"")
 
 
+def _identify(document: Document, timed: list[tuple[int, int, Line]]) -> str:
+    """A hash of the events and not of the text, since JAX writes one trace in two forms."""
+    events = [
+        (at, length, line.name, line.pid, line.ph == "C" and line.decoded_args())
+        for at, length, line in timed
+    ]
+    whose = document.base_time_nanoseconds, document.host_name, document.distributed_info
+    return blake2b(msgspec.json.encode([whose, events]), digest_size=8).hexdigest()
+
+
 class Translation:
     """A document's events, with each begin matched to its end, and each flow to its ranges."""
 
@@ -63,18 +73,17 @@ class Translation:
         self._open: defaultdict[tuple[object, ...], list[Event]] = defaultdict(list)
         self._ranges: dict[int, Event] = {}  # by the id() of their lines
         self._points: list[FlowPoint] = []
-        self._senders: dict[Key, Event] = {}  # by their bind_id
+        self._senders: dict[str, Event] = {}  # by their bind_id
         self._flows: list[Flow | None] = []
 
         lines = dialects.without_mxnet_duplicates(document.trace_events)
+        dialects.rewrite_jax_steps(lines)
         lines, launches = dialects.rewrite_torch_profilers(lines)
         for line in lines:
             if line.ph == "M":
                 self._add_name(line)
-        timed = self._timed([line for line in lines if line.ph != "M"])
-        # Not a hash of the text, since JAX writes one trace in two forms.
-        content = msgspec.json.encode([(at, length, line.name) for at, length, line in timed])
-        self.id = blake2b(content, digest_size=8).hexdigest()
+        timed = self._timed([line for line in lines if line.ph not in ("M", "")])
+        self.id = _identify(document, timed)
         for at, length, line in timed:
             self._add_event(line, document.base_time_nanoseconds + at, length)
         self._end_open_ranges()
@@ -161,10 +170,10 @@ class Translation:
 
     def _add_range(self, line: Line, at: int, length: int) -> Event:
         event = self._ranges[id(line)] = self._add(Kind.RANGE, line, at, at + length)
-        if line.flow_in and line.bind_id in self._senders:
-            self._flows.append((self._senders[line.bind_id], event))
+        if line.flow_in and str(line.bind_id) in self._senders:
+            self._flows.append((self._senders[str(line.bind_id)], event))
         if line.flow_out:
-            self._senders[line.bind_id] = event
+            self._senders[str(line.bind_id)] = event
         return event
 
     def _add_counters(self, line: Line, at: int) -> None:

@@ -71,7 +71,7 @@ def test_samples_join_to_their_frames_and_source(traces):
 @pytest.mark.parametrize("table", TABLES)
 def test_every_column_is_documented(traces, table):
     own = re.search(rf"^\| `{table}` \|.*", MANUAL, re.M)[0]
-    common = re.search(r"The first five have .*?\.\n", MANUAL, re.S)[0]
+    common = re.search(r"The first six have .*?\.\n", MANUAL, re.S)[0]
     columns = [row["column_name"] for row in traces.sql(f"DESCRIBE {table}")]
     assert columns
     assert [column for column in columns if f"`{column}`" not in own + common] == []

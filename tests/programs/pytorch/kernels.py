@@ -198,6 +198,13 @@ def says_when_captured(x):
     Trainer(x).run(say)
 
 
+def updates_in_backward(x):
+    trainer = Trainer(x)
+    update, trainer.optimizer.step = trainer.optimizer.step, lambda: None
+    trainer.model[0].linear.weight.register_post_accumulate_grad_hook(lambda _: update())
+    trainer.run()
+
+
 def profiler_breaks(x):
     torch._C._autograd._enable_profiler = lambda *_: 1 / 0
     Trainer(x).run()

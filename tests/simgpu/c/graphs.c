@@ -87,6 +87,7 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode
 /* ---- Capture ---- */
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
+    TRACE_CALL(cudaStreamBeginCapture_v10000);
     if (stream_of(stream) == stream_of(NULL))
         return remember_error(cudaErrorStreamCaptureUnsupported);
     if (capture_of(stream_of(stream))) return remember_error(cudaErrorIllegalState);

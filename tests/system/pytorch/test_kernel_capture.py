@@ -172,6 +172,8 @@ def test_a_capture_that_outgrows_the_ring_and_the_file_loses_nothing(host, simul
         ("healthy", {"CUDA_INJECTION64_PATH": "/nsys.so"}, "it runs under Nsight Systems"),
         ("healthy", {"SIMGPU_CUPTI": "taken"}, "another tool may be using CUPTI"),
         ("healthy", {"SIMGPU_CUPTI": "untimed"}, "were lost; CUPTI gave some kernels no time"),
+        ("updates_in_backward", {}, "its optimizer runs within backward"),
+        ("healthy", {"PROFD_PROFILE_OPS": 1}, "profile_ops is using"),
         ("profiler_breaks", {}, "the capture failed: ZeroDivisionError"),
         ("ends_meanwhile", {}, "the program ended first"),
     ],

@@ -115,8 +115,9 @@ class RingClient(Client):
         return any(fact.captures_kernels for fact in self._declarations.facts())
 
     def ask_for_kernels(self, first_step: int, steps: int) -> None:
+        self._capture_request = (first_step << layout.CAPTURE_STEP_BITS | steps) % 2**63
         if not self.is_done:
-            self.ring[Word.CAPTURE] = first_step << layout.CAPTURE_STEP_BITS | steps
+            self.ring[Word.CAPTURE] = self._capture_request
 
     def _fail(self, error: CorruptRing) -> None:
         """Gives up on a corrupt ring. The server then tells the program why."""
