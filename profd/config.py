@@ -24,6 +24,7 @@ ALIASES = {"profile_symbolic": "profile_layers", "profile_imperative": "profile_
 # PROFD_ variables that a client reads for itself. They are not settings of the daemon.
 ENVIRONMENT_ONLY = ("disable", "ring_size", "job")
 
+_MAX_LAYER_PERIOD = 10_000  # steps; it must fit in 16 bits of the shared memory
 _TRUE_WORDS = ("true", "yes", "on", "1")
 _FALSE_WORDS = ("false", "no", "off", "0")
 
@@ -83,6 +84,18 @@ def _parse_sampler(value: object) -> str:
     if text not in SAMPLERS:
         raise ValueError(f"expected one of {', '.join(SAMPLERS)}")
     return text
+
+
+def _parse_layer_period(value: object) -> int | str:
+    text = str(value).strip().lower()
+    if text == "auto":
+        return text
+    if not re.fullmatch(r"[0-9]{1,5}", text) or not 1 <= int(text) <= _MAX_LAYER_PERIOD:
+        raise ValueError(
+            f"expected auto, or a whole number of steps from 1 to {_MAX_LAYER_PERIOD}; for no "
+            "layers, set profile_layers=false"
+        )
+    return int(text)
 
 
 def _parse_address(value: object) -> str:
@@ -192,6 +205,12 @@ class Config:
     )
 
     profile_layers: bool = _program_flag(True, "Ranges of a model's layers and compiled regions")
+    layer_period: int | str = _setting(
+        1,
+        Kind(_parse_layer_period),
+        "Record layers in one step of this many; auto keeps their cost under half a percent",
+        per_program=True,
+    )
     profile_ops: bool = _program_flag(False, "Ranges of single tensor operators")
     profile_memory: bool = _program_flag(True, "Memory counters of processes and allocators")
     profile_api: bool = _program_flag(

@@ -13,6 +13,9 @@ LOADER_START = "start DataLoader"  # the name of a range, which begins an epoch
 REQUEST = "request"  # the name of a server's range
 STREAMED = "streamed"  # an arg of that range, if the response came in parts
 
+# The domain of a model's call, or of a backward pass, whose layers layer_period left out.
+WITHOUT_LAYERS = "without layers"
+
 # The name and category of marks.
 RECOMPILE_LIMIT = "recompile limit", COMPILE
 SKIPPED_UPDATE = "skipped update", "optimizer"

@@ -100,6 +100,9 @@ enum profd_setting {
     PROFD_SETTING_COMMUNICATION = 1 << 5,
 };
 
+/* The bits from the shift up hold layer_period. A daemon that lacks that setting leaves them 0. */
+enum { PROFD_LAYER_PERIOD_SHIFT = 16, PROFD_LAYER_PERIOD_AUTO = 0xffff };
+
 /* A request for kernels has the number of steps in this many low bits, and the first step above. */
 enum { PROFD_CAPTURE_STEP_BITS = 16 };
 

@@ -9,11 +9,13 @@ from profd.analysis.stats import Row, name_pattern
 from profd.diagnosis.job import QUERY
 from profd.diagnosis.runs import Run, changed_versions, reasons
 from profd.diagnosis.wording import took
+from profd.events import STEP
 from profd.gpu_names import GPU_RECORDS
 from profd.kernels.loading import has_kernels
 from profd.summaries.engine import QueryEngine
 from profd.summaries.names import OTHER_NAMES, Name, unnumbered
 from profd.summaries.reading.query import Query
+from profd.summaries.reading.sampled_layers import Sampling
 from profd.summaries.reading.scopes import by_name, regroup
 from profd.summaries.timing import Timing
 
@@ -33,7 +35,7 @@ _STALL_FACTOR = 2  # a call is a stall if it takes this many times as long as is
 
 def _median_bounds(timing: Timing) -> tuple[float, float]:
     """A confidence interval for the median."""
-    spread = _SIGMAS / 2 / math.sqrt(min(timing.count, _INDEPENDENT_CALLS))
+    spread = _SIGMAS / 2 / math.sqrt(min(timing.recorded, _INDEPENDENT_CALLS))
     return timing.quantile(0.5 - spread), timing.quantile(0.5 + spread)
 
 
@@ -48,7 +50,7 @@ def _has_more_stalls(timing: Timing, other: Timing) -> bool:
     """Compares counts of long calls. A test of means fails here, as they inflate the variance."""
     limit = _STALL_FACTOR * max(timing.quantile(0.5), other.quantile(0.99))
     stalls, others = timing.count_above(limit), other.count_above(limit)
-    expected = others * timing.count / other.count
+    expected = others * timing.recorded / other.recorded
     return stalls - expected > 2 * math.sqrt(stalls + expected)
 
 
@@ -58,20 +60,29 @@ def _mean_change(a: Timing, b: Timing) -> float:
     return b.mean / max(a.mean, 1) - 1 if _has_more_stalls(slower, faster) else 0
 
 
-def _verdict(a: Timing | None, b: Timing | None) -> tuple[str, float | None, str | None]:
-    """The verdict, the change in percent, and whether that is of the median or the mean."""
+def _verdict(
+    a: Timing | None, b: Timing | None, margin: float
+) -> tuple[str, float | None, str | None]:
+    """The verdict, the change in percent, and whether that is of the median or the mean.
+
+    A change of up to `margin` ns may come from the recording of layers, and counts as none.
+    """
     if not a or not b:
         return "new" if b else "gone", None, None
-    if min(a.count, b.count) < MIN_CALLS:
+    if min(a.recorded, b.recorded) < MIN_CALLS:
         return "too few", None, None
-    for basis, change in (("median", _median_change(a, b)), ("mean", _mean_change(a, b))):
-        if abs(change) >= _MIN_CHANGE:
+    changes = (
+        ("median", _median_change(a, b), a.quantile(0.5)),
+        ("mean", _mean_change(a, b), a.mean),
+    )
+    for basis, change, before in changes:
+        if abs(change) >= max(_MIN_CHANGE, margin / max(before, 1)):
             return "slower" if change > 0 else "faster", round(100 * change, 1), basis
     return "same", None, None
 
 
-def _row(name: Name, a: Timing | None, b: Timing | None) -> Row:
-    verdict, change, basis = _verdict(a, b)
+def _row(name: Name, a: Timing | None, b: Timing | None, margin: float) -> Row:
+    verdict, change, basis = _verdict(a, b, margin)
     row: Row = {"name": name.name, "category": name.category, "domain": name.domain or None}
     row |= {"verdict": verdict, "change_percent": change, "basis": basis}
     for side, timing in (("a", a), ("b", b)):
@@ -103,8 +114,15 @@ def _mark_general(rows: list[Row], a: dict[Name, Timing], b: dict[Name, Timing])
                 row["verdict"] = "general"
 
 
-def _describe_steps(a: Run, b: Run) -> list[str]:
-    verdict, change, basis = _verdict(a.timing, b.timing)
+def _layers_margin(a: Sampling, b: Sampling) -> float:
+    """The ns by which two runs' steps may differ, only since one had layers in more of them."""
+    # A median is that of the steps with layers, once those are the most.
+    medians_differ = (a.share > 0.5) != (b.share > 0.5)
+    return max(a.step_cost, b.step_cost) * (1 if medians_differ else abs(a.share - b.share))
+
+
+def _describe_steps(a: Run, b: Run, margin: float) -> list[str]:
+    verdict, change, basis = _verdict(a.timing, b.timing, margin)
     before, after = (
         each.mean if basis == "mean" else each.quantile(0.5) for each in (a.timing, b.timing)
     )
@@ -123,6 +141,11 @@ def _describe_steps(a: Run, b: Run) -> list[str]:
     if found := reasons(slower, faster):
         lines += f"For each step of {side}, beside the other run:", *(f"  {text}" for text in found)
     return lines + versions
+
+
+def _describe_sampling(a: Sampling, b: Sampling, margin: float) -> str:
+    text = f"Layers were recorded in {a.percent} of A's calls of a model, and {b.percent} of B's."
+    return f"{text} That may itself change a step by {took(margin)}." if margin >= 1000 else text
 
 
 def _is_kernel(name: Name) -> bool:
@@ -165,8 +188,18 @@ def diff(before: QueryEngine, after: QueryEngine, name: str | None = None) -> Di
     matters = {
         name for name, time in totals.items() if time >= _MIN_SHARE * largest[_is_kernel(name)]
     }
+    sampling_a, sampling_b = (each.all_sampling for each in summaries)
+    margin = _layers_margin(sampling_a, sampling_b)
+    # A layer's own calls are all recorded alike. Only the ranges around a model's differ.
+    holders = {
+        outer._replace(op="")
+        for summary in summaries
+        for scope in summary.all_scopes
+        if scope[-1]._replace(op="") in sampling_a.names | sampling_b.names
+        for outer in (Name(*STEP), *scope)
+    }
     rows = [
-        _row(each, a.get(each), b.get(each))
+        _row(each, a.get(each), b.get(each), margin * (each in holders))
         for each in totals
         if each != OTHER_NAMES and (pattern.search(each.name) if pattern else each in matters)
     ]
@@ -174,7 +207,9 @@ def diff(before: QueryEngine, after: QueryEngine, name: str | None = None) -> Di
     if not pattern:
         _mark_general(rows, a, b)
         run_a, run_b = map(Run.of, (before, after), summaries)
-        opening = _describe_steps(run_a, run_b) if run_a and run_b else []
+        opening = _describe_steps(run_a, run_b, margin) if run_a and run_b else []
+        if sampling_a or sampling_b:
+            opening.append(_describe_sampling(sampling_a, sampling_b, margin))
         if has_kernels(before.catalog) and has_kernels(after.catalog):
             opening += _describe_gpus(before, after)
     order = ["slower", "faster", "new", "gone", "general", "too few", "same"]

@@ -1,5 +1,6 @@
 """Builds the tables of `profctl stats`, as lists of rows, from a merged summary."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -18,6 +19,7 @@ from profd.gpu_names import CUDA_CALL, ON_A_STREAM
 from profd.summaries.engine import QueryEngine
 from profd.summaries.names import Name, unnumbered
 from profd.summaries.reading.query import Query
+from profd.summaries.reading.sampled_layers import step_count
 from profd.summaries.reading.scopes import Scopes, by_name, regroup
 from profd.summaries.reading.summary import Summary
 from profd.summaries.timing import Timing
@@ -148,6 +150,26 @@ def row_of(name: Name, timing: Timing) -> Row:
     }
 
 
+def _row_with_steps(name: Name, timing: Timing, steps: int) -> Row:
+    """Adds the figures that mean the same whether or not layers were sampled."""
+    return row_of(name, timing) | {
+        "per_step_ms": round(timing.total / steps / 1e6, 6) if steps else None,
+        "recorded": timing.recorded,
+    }
+
+
+def sampling_note(rows: Iterable[Row]) -> str | None:
+    """What to say below a table in which `layer_period` left out some calls."""
+    sampled = [row for row in rows if row.get("recorded", math.inf) < (row.get("count") or 0)]
+    if not sampled:
+        return None
+    share = sum(row["recorded"] for row in sampled) / sum(row["count"] for row in sampled)
+    return (
+        f"~ layers were sampled (layer_period): {100 * share:.2g}% of these calls were recorded, "
+        "and their counts and totals are estimates"
+    )
+
+
 def _by_operator(scopes: Scopes) -> dict[Name, Timing]:
     operators = (item for item in scopes.items() if item[0][-1].category in _OPERATORS)
     return regroup(operators, lambda path: Name(path[-1].op or path[-1].name, path[-1].category))
@@ -177,11 +199,13 @@ def _scope_rows(summary: Summary, engine: QueryEngine) -> Tree:
     """
     kernels = kernel_time_by_scope(engine)
     none = dict.fromkeys(("kernel_ms", "kernel_self_ms"))
+    scopes = summary.all_scopes
+    steps = step_count(scopes)
     return {
-        path: row_of(path[-1], timing)
+        path: _row_with_steps(path[-1], timing, steps)
         | {"scope": list(map(str, path[:-1])), "parameters": timing.parameters}
         | kernels.get(path, none)
-        for path, timing in regroup(summary.all_scopes.items(), unnumbered).items()
+        for path, timing in regroup(scopes.items(), unnumbered).items()
         if path[0].category not in (*ON_A_STREAM, CUDA_CALL)
     }
 
@@ -196,15 +220,15 @@ def _rows(summary: Summary, engine: QueryEngine, by: str) -> Tree:
         rows = _counter_rows(summary, engine.catalog)
     elif by == "rank":
         by_rank = summary.scopes.items()
-        rows = (
-            {"rank": rank} | row_of(*item)
-            for rank, each in by_rank
-            for item in by_name(each).items()
-        )
+        rows = ({"rank": rank} | row for rank, each in by_rank for row in _flat_rows(each, by_name))
     else:
-        grouped = (_by_operator if by == "op" else by_name)(summary.all_scopes)
-        rows = (row_of(*item) for item in grouped.items())
+        rows = _flat_rows(summary.all_scopes, _by_operator if by == "op" else by_name)
     return {(number,): row for number, row in enumerate(rows)}
+
+
+def _flat_rows(scopes: Scopes, group: Callable[[Scopes], dict[Name, Timing]]) -> list[Row]:
+    steps = step_count(scopes)
+    return [_row_with_steps(name, timing, steps) for name, timing in group(scopes).items()]
 
 
 def _naturally(text: str) -> list[object]:

@@ -11,6 +11,7 @@ examples:
 
 import argparse
 import sys
+import textwrap
 from collections.abc import Callable
 from operator import itemgetter
 
@@ -21,6 +22,7 @@ from profd.analysis.stats import (
     Row,
     by_phase,
     programs_jobs,
+    sampling_note,
     shows_launch_time,
     stats,
 )
@@ -96,6 +98,11 @@ def _time_columns(*names: str) -> _Columns:
 
 def _integer_cell(key: str) -> Callable[[Row], object]:
     return lambda row: None if row[key] is None else f"{row[key]:,}"
+
+
+def _count_cell(row: Row) -> str:
+    is_estimate = row.get("recorded", row["count"]) < row["count"]
+    return f"{'~' * is_estimate}{row['count']:,}"
 
 
 def _gpu_cell(key: str, text: str) -> Callable[[Row], object]:
@@ -183,9 +190,11 @@ def _columns(rows: list[Row], by: str, is_narrow: bool, sorted_by: str) -> _Colu
     spread = ["min", "p50", "p90", "p99", "max"]
     if is_narrow or by == "scope":
         spread = [key for key in spread if key == "p99" or f"{key}_ms" == sorted_by]
-    columns["COUNT"] = _integer_cell("count")
+    columns["COUNT"] = _count_cell
     if "value" in rows[0]:
         return columns | _time_columns("total", "mean", *spread) | {"NAME AND VALUE": _title}
+    if sampling_note(rows) and any(row["per_step_ms"] for row in rows):
+        columns["PER STEP"] = lambda row: milliseconds(row["per_step_ms"])
     columns |= _time_columns("total", "self", "mean", *spread)
     if any(row.get("kernel_ms") for row in rows):
         columns["KERNELS"] = lambda row: milliseconds(row["kernel_ms"])
@@ -207,6 +216,8 @@ def lines(rows: list[Row], by: str, width: int | None, sorted_by: str = "") -> l
     ]
     if any(row.get("kernel_ms") for row in rows):
         notes.append(_KERNELS_NOTE)
+    if sampled := sampling_note(rows):
+        notes += textwrap.wrap(sampled, width or _WIDE_TERMINAL)
     if by == "gpu":
         notes += _idle_lines(max(rows, key=itemgetter("idle_ms")))
     figures = range(len(columns) - (len(_KERNEL_NAMES) if by == "kernel" else 1))

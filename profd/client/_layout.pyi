@@ -13,6 +13,8 @@ SIZES: Final[dict[str, int]]
 # The bit of each setting in the header's `settings`, by names such as "profile_layers".
 SETTING_BITS: Final[dict[str, int]]
 SETTINGS_KNOWN: Final[int]
+LAYER_PERIOD_SHIFT: Final[int]
+LAYER_PERIOD_AUTO: Final[int]
 CAPTURE_STEP_BITS: Final[int]
 
 # The index of each counter in the header's `lost`, by its name in profd.events.Loss.

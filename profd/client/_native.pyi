@@ -98,7 +98,9 @@ def end_step(keep: bool, /) -> None:
 def set_step_callback(callback: Callable[[], None], /) -> None:
     """Sets the one function to call after each step has begun."""
 
-def named_op(name: str, type: str, args: Mapping[str, object] | None, code: object, /) -> range:
+def named_op(
+    name: str, type: str, args: Mapping[str, object] | None, code: object, domain: str = ..., /
+) -> range:
     """As `op`, but `name` is unique already. If `code` is a code object, it is the call site."""
 
 def backdate(handle: int, start: int, /) -> None:

@@ -184,12 +184,25 @@ class Comparison:
             Kind.THREAD, "thread", min(found[1], waiting[0] - waiting[1]), text, found[0]
         )
 
+    @property
+    def _ranges(self) -> tuple[dict[Name, Timing], dict[Name, Timing]]:
+        """Layers can be compared only if `layer_period` left some on both sides."""
+        if self.bad.sampling.lacks_layers or self.good.sampling.lacks_layers:
+            return self.bad.ranges_without_layers, self.good.ranges_without_layers
+        return self.bad.ranges, self.good.ranges
+
+    @property
+    def may_be_the_layers(self) -> bool:
+        """Whether the bad steps may be slower only since more of them had their layers recorded."""
+        cost = self.bad.job.sampling.step_cost
+        return bool(cost) and self.excess <= cost * (
+            self.bad.sampling.share - self.good.sampling.share
+        )
+
     @cached_property
     def _timings(self) -> dict[Name, tuple[Timing, Timing]]:
-        good = self.good.ranges
-        return {
-            name: (timing, good.get(name, Timing())) for name, timing in self.bad.ranges.items()
-        }
+        bad, good = self._ranges
+        return {name: (timing, good.get(name, Timing())) for name, timing in bad.items()}
 
     @cached_property
     def machine_change(self) -> float | None:
@@ -290,7 +303,7 @@ class Comparison:
 
     def _outside_ranges(self) -> tuple[float, float]:
         bad, good = (
-            max(each.time - sum(timing.own for timing in each.ranges.values()) / each.steps, 0)
-            for each in (self.bad, self.good)
+            max(each.time - sum(timing.own for timing in ranges.values()) / each.steps, 0)
+            for each, ranges in zip((self.bad, self.good), self._ranges, strict=True)
         )
         return bad, good

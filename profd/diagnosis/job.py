@@ -18,6 +18,7 @@ from profd.summaries.names import Name
 from profd.summaries.reading.loops import Loop
 from profd.summaries.reading.processes import ProcessSummary
 from profd.summaries.reading.query import Group, Query
+from profd.summaries.reading.sampled_layers import Sampling
 from profd.summaries.reading.scopes import Scopes, by_name
 from profd.summaries.reading.summary import Sampled, Summary
 from profd.summaries.tables import Window
@@ -79,6 +80,10 @@ class Job:
     @property
     def scopes(self) -> Scopes:
         return self.summary.scopes.get(self.group, {})
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.summary.sampling.get(self.group, Sampling())
 
     @cached_property
     def names(self) -> dict[Name, Timing]:

@@ -13,7 +13,8 @@ from profd.stacks import Stack, ThreadState
 from profd.summaries.building.options import Options
 from profd.summaries.names import Name, is_step_like, loop_name
 from profd.summaries.reading.loops import Iteration, Loop
-from profd.summaries.reading.scopes import by_name
+from profd.summaries.reading.sampled_layers import Sampling, without_layers
+from profd.summaries.reading.scopes import Scopes, by_name
 from profd.summaries.reading.summary import Summary
 from profd.summaries.tables import STEP_FIGURES, Integers, Window
 from profd.summaries.timing import Timing
@@ -92,10 +93,22 @@ class Period:
             return Summary()  # a summary's samples are too coarse for one step
         return self.job.look_at([self.pid], self._options())
 
+    @property
+    def sampling(self) -> Sampling:
+        return self.detail.all_sampling
+
     @cached_property
     def ranges(self) -> dict[Name, Timing]:
-        """Those of the whole window. The step itself explains nothing, nor does one around it."""
-        scopes, loop = self.detail.all_scopes, self.loop.name if self.loop else None
+        """Those of the whole window."""
+        return self._inner_ranges(self.detail.all_scopes)
+
+    @cached_property
+    def ranges_without_layers(self) -> dict[Name, Timing]:
+        return self._inner_ranges(without_layers(self.detail.all_scopes))
+
+    def _inner_ranges(self, scopes: Scopes) -> dict[Name, Timing]:
+        """The step itself explains nothing, nor does a range around it."""
+        loop = self.loop.name if self.loop else None
         around = {
             path[: depth + 1]
             for path in scopes

@@ -15,6 +15,7 @@ python.extension_module(
     'torch/native/backward.c',
     'torch/native/call_site.c',
     'torch/native/call_stack.c',
+    'torch/native/cost.c',
     'torch/native/extension.c',
     'torch/native/fast_path.c',
     'torch/native/teardown.c',

@@ -15,6 +15,7 @@ from profd.stacks import Sample, Stack
 from profd.summaries.building.intervals import Intervals, holds
 from profd.summaries.building.ranges import Ranges
 from profd.summaries.names import Name, Role, Scope, step_number_in, unnumbered
+from profd.summaries.reading.sampled_layers import plain_scope
 from profd.summaries.tables import UNKNOWN, Integers, Mask, Table, Window, length, take
 
 NONE = -1  # in place of a row
@@ -129,7 +130,7 @@ class Profile:
             while outer != NONE:
                 outer, name, _ = self.ranges.scopes[outer].tolist()
                 scope.append(self.ranges.name_of(name))
-            self._scopes[number] = unnumbered(tuple(reversed(scope)))
+            self._scopes[number] = plain_scope(unnumbered(tuple(reversed(scope))))
         return self._scopes[number]
 
     def time_by_scope(self) -> tuple[Counter[Scope], Counter[Scope]]:

@@ -48,6 +48,11 @@ class GpuUse:
         self.resolution = max(self.resolution, other.resolution)
         self.is_shared |= other.is_shared
 
+    def times(self, factor: float) -> "GpuUse":
+        sums = self.time, self.observed, self.busy, self.metered, self.microjoules
+        time, observed, busy, metered, microjoules = (factor * each for each in sums)
+        return GpuUse(time, observed, busy, metered, microjoules, self.resolution, self.is_shared)
+
     @property
     def utilization(self) -> float | None:
         is_known = self.observed > _MIN_COVERAGE * self.time
@@ -69,6 +74,8 @@ class Timing:
     buckets: Counter[int] = field(default_factory=Counter)
     parameters: int | None = None
     gpu: GpuUse = field(default_factory=GpuUse)
+    # Of `count`, the calls that layer_period left out. The sums hold estimates for them.
+    estimated: int = 0
 
     @classmethod
     def of(cls, durations: Integers) -> "Timing":
@@ -80,6 +87,7 @@ class Timing:
 
     def add(self, other: "Timing") -> None:
         self.count += other.count
+        self.estimated += other.estimated
         self.total += other.total
         self.in_children += other.in_children
         self.shortest = min(self.shortest, other.shortest)
@@ -94,6 +102,11 @@ class Timing:
         self.total += total
         self.shortest = min([self.shortest, *(_GROWTH**bucket for bucket in buckets)])
         self.buckets.update(buckets)
+
+    @property
+    def recorded(self) -> int:
+        """The calls that the histogram and the extremes are of."""
+        return self.count - self.estimated
 
     @property
     def own(self) -> float:
@@ -113,7 +126,7 @@ class Timing:
 
     def nth(self, rank: int) -> float:
         """The duration that is this far from the shortest, which is number 1."""
-        if not 1 < rank < self.count:
+        if not 1 < rank < self.recorded:
             return self.longest if rank > 1 else self.shortest
         for bucket in sorted(self.buckets):
             if (rank := rank - self.buckets[bucket]) <= 0:
@@ -121,4 +134,4 @@ class Timing:
         return min(max(_GROWTH ** (bucket + 0.5), self.shortest), self.longest)
 
     def quantile(self, share: float) -> float:
-        return self.nth(math.ceil(round(share * self.count, 6)))
+        return self.nth(math.ceil(round(share * self.recorded, 6)))

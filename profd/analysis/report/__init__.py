@@ -54,6 +54,7 @@ def render(engine: QueryEngine) -> str:
         more_scopes=more_scopes,
         title_of=title_of,
         scopes_note=LAUNCH_TIME_NOTE if stats.shows_launch_time(scopes, catalog) else None,
+        sampling_note=stats.sampling_note(scopes),
         flames=code.flame_graph(summary),
         listings=code.listings(summary),
     )

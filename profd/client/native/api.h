@@ -22,9 +22,6 @@ struct client_api {
     /* Clears the pending exception and returns 0, unless it must reach the program (a signal
      * handler raised it, say). Then it stays pending, and the result is -1. */
     int (*forgive_error)(void);
-
-    /* This process's settings, as bits of enum profd_setting, or 0 until a daemon sets them. */
-    uint32_t (*settings)(void);
 };
 
 /* Copies the table into `api`, so that a call goes through only one pointer. Returns -1 with an

@@ -29,7 +29,8 @@ static PyObject *end_step(PyObject *Py_UNUSED(module), PyObject *keep) {
 static PyObject *named_op(PyObject *Py_UNUSED(module), PyObject *args) {
     arguments given = {0};
     PyObject *type, *code;
-    if (!PyArg_ParseTuple(args, "UUOO", &given[NAME], &type, &given[ARGS], &code)) return NULL;
+    if (!PyArg_ParseTuple(args, "UUOO|U", &given[NAME], &type, &given[ARGS], &code, &given[DOMAIN]))
+        return NULL;
     if (given[ARGS] == Py_None) given[ARGS] = NULL;
     return new_named_operator(given, type, code);
 }
@@ -165,7 +166,6 @@ int integrations_init(PyObject *module) {
         .range_begin = range_begin,
         .range_end = range_end,
         .forgive_error = suppress_error,
-        .settings = profd_core_settings,
     };
     PyObject *capsule = PyCapsule_New(&api, CLIENT_API_CAPSULE, NULL);
     int result = capsule ? PyModule_AddObjectRef(module, "_C_API", capsule) : -1;

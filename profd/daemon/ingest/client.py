@@ -98,6 +98,7 @@ class Client(ABC):
         self._latest_read = 0  # the latest time in the events that have been read
         self._boundary_between_steps: int | None = None  # the rotation boundary, if it was held
         self._awaits_step_boundary = False
+        self._all_layers_since = 0  # when it was told to stop sampling its layers
 
     @property
     def process(self) -> Process:
@@ -238,8 +239,9 @@ class Client(ABC):
             step_rows = np.flatnonzero(_is_step(batch[:count]))
             if self._awaits_step_boundary:
                 # A step can be read after a rotation that came later than its end. That rotation
-                # split the next step, so the next is not whole.
-                step_rows = step_rows[batch.rows["end"][step_rows] > self.rotation_boundary]
+                # split the next step, so the next is not whole. Nor is one that may lack layers.
+                whole_from = max(self.rotation_boundary, self._all_layers_since)
+                step_rows = step_rows[batch.rows["end"][step_rows] > whole_from]
                 self._awaits_step_boundary = not len(step_rows)
             if len(step_rows) >= self.steps_left:
                 count = int(step_rows[self.steps_left - 1]) + 1

@@ -37,11 +37,13 @@ class ProgramSettings:
     def read_environment(self, environment: Mapping[str, str]) -> None:
         self._from_environment, self.warnings = _parse_environment(tuple(environment.items()))
 
-    def is_enabled(self, name: str, config: Config) -> bool:
-        default = self._from_environment.get(name, getattr(config, name))
-        return bool(self.overrides.get(name, default))
+    def value(self, name: str, config: Config) -> Any:
+        return self.overrides.get(name, self._from_environment.get(name, getattr(config, name)))
 
-    def shown(self, config: Config) -> dict[str, bool]:
+    def is_enabled(self, name: str, config: Config) -> bool:
+        return bool(self.value(name, config))
+
+    def shown(self, config: Config) -> dict[str, Any]:
         """Returns every per-program setting, for the reply to `config`."""
         names = [name for name, setting in SETTINGS.items() if setting.per_program]
-        return {name: self.is_enabled(name, config) for name in names}
+        return {name: self.value(name, config) for name in names}

@@ -176,6 +176,11 @@ class Recorder:
             self._set_recording(keeps_recording)
         return capture.paths
 
+    def claim(self, clients: list[Client]) -> None:
+        """Has the clients that a capture has claimed record their layers in every step."""
+        for client in clients:
+            client.apply_settings(self._config)
+
     def hold_after(self, clients: list[Client], steps: int | None) -> None:
         for client in clients:
             client.hold_after(steps)
@@ -186,6 +191,7 @@ class Recorder:
             client.hold_after(None)
             client.ask_for_kernels(0, 0)
             client.is_claimed = False
+            client.apply_settings(self._config)
 
     def take_files(self, capture: Capture) -> list[Path]:
         """Finishes the capture's open files, and takes all those that it has collected."""

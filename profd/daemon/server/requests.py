@@ -154,6 +154,7 @@ class RequestHandler:
                 with waiting:
                     async with self._until_closed(waiting):
                         clients = await self._stepping_clients(request)
+                        await runner.call(recorder.claim, clients)
                         with contextlib.suppress(Error):  # a full disk, which end_capture reports
                             paths, recorded = await record(
                                 runner, recorder, capture, clients, steps

@@ -77,7 +77,7 @@ class _Stalls:
         """A long time for its name and too long a one, by the calls that ended well."""
         name = loop_name(span.path[-1])
         timing = self._timings.get(name)
-        if not timing or (calls := timing.count - self._bad_calls[name]) < _MIN_CALLS:
+        if not timing or (calls := timing.recorded - self._bad_calls[name]) < _MIN_CALLS:
             return None
         usual = timing.nth(int(0.9 * calls))
         return usual, max(_MIN_SILENCE, _FACTOR * usual, 1.5 * timing.nth(calls))

@@ -79,7 +79,9 @@ def slowdown(job: Job) -> Iterator[Finding]:
         comparison = Comparison(bad, good, bad.time - good.time)
         # Batches that are sorted by length come and go.
         has_other_inputs = found.has_ended and comparison.find(Kind.INPUTS)
-        is_by_design = has_other_inputs or _is_a_capture(job, slowed)
+        is_by_design = (
+            has_other_inputs or _is_a_capture(job, slowed) or comparison.may_be_the_layers
+        )
         if comparison.excess > 0 and not is_by_design and not comparison.may_be_the_machine:
             yield _describe_slowdown(job, slowed, comparison, [each[0] for each in by_process[1:]])
             return
@@ -146,6 +148,7 @@ def own_spikes(job: Job, pid: int) -> list[Iteration]:
         step
         for step in detect.spikes(loop)
         if not (is_over and step.start == loop.last.start)
+        and not 0 < detect.excess_of(step) <= job.sampling.step_cost
         and not _was_capturing(job, step.start, step.end)
         and not _waited_for_its_gpu(job, pid, step)
     ]

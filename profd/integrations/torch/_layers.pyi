@@ -21,7 +21,7 @@ class CallStack:
     """The module calls that one thread is in."""
 
     innermost: Any  # a ModuleCallSite, or None
-    compiled_depth: int  # how many of the open calls are of compiled code
+    hidden_depth: int  # how many of the open calls are ones within which no module is recorded
     node_owner_count: int  # 0 if no autograd node of this thread can be traced to a module
 
     def count_call(self, index: int, path: str, /) -> int:
@@ -60,6 +60,9 @@ def install_fast_path(
     /,
 ) -> None:
     """Makes predicted calls of `wrapper`, which wraps Module._call_impl, skip its Python code."""
+
+def measure_cost(is_wanted: bool, /) -> int:
+    """Starts or stops timing this extension's work for layers. Returns the ns so far."""
 
 def set_node_counter(address: int, /) -> None:
     """Takes the address of a C function that returns the next autograd node's sequence number."""

@@ -8,6 +8,7 @@ modules, which native/backward.c finds. None of the program's tensors is touched
 import ctypes
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from types import MethodType
@@ -16,14 +17,16 @@ from typing import Any
 import torch
 
 from profd.client import _native
+from profd.evidence import WITHOUT_LAYERS
 from profd.integrations.patching import API, LAYERS, Context, Feature, Guard, is_on
-from profd.integrations.torch import _layers, completion, gpu_time, model_calls, steps
+from profd.integrations.torch import _layers, completion, gpu_time, layer_period, model_calls, steps
 from profd.integrations.torch.feature import TorchFeature
 from profd.integrations.torch.gpu_events import Phase
 
 _IS_PROFD_WRAPPER = True  # stacks and call sites skip this file's frames
 
 _BACKWARD = _native.range("backward", category="backward")
+_WITHOUT_LAYERS = _native.range("backward", category="backward", domain=WITHOUT_LAYERS)
 _PEEK_SYMBOL = "_ZN2at15sequence_number4peekEv"  # at::sequence_number::peek()
 
 
@@ -123,11 +126,16 @@ def install(feature: Feature) -> None:
         steps.note_work(is_backward=True)
         model_calls.note_backward()
         backward = _BackwardPass()
-        if is_on(LAYERS) and not _uses_compiled_autograd():
+        own_range = _BACKWARD
+        if is_on(LAYERS) and not layer_period.in_backward():
+            own_range = _WITHOUT_LAYERS
+        elif is_on(LAYERS) and not _uses_compiled_autograd():
+            began = time.monotonic_ns()
             consumes_graph = not keeps_graph and not inputs
             layer_feature.attempt(backward.add_hooks, outputs, consumes_graph)
+            layer_period.add_cost(began)
         if is_on(API):
-            whole_pass = gpu_time.timed(_BACKWARD, "backward", _phase_of(outputs))
+            whole_pass = gpu_time.timed(own_range, "backward", _phase_of(outputs))
         else:
             whole_pass = nullcontext()
         is_outermost = torch._C._current_graph_task_id() == -1  # a checkpoint runs an inner pass

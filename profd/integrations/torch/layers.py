@@ -7,6 +7,7 @@ the previous one, native/fast_path.c records the calls inside the model without 
 import contextlib
 import functools
 import inspect
+import time
 from collections.abc import Iterator
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -16,12 +17,14 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from profd.client import _native
+from profd.evidence import WITHOUT_LAYERS
 from profd.integrations.patching import LAYERS, Context, Feature, Guard, is_on
 from profd.integrations.torch import (
     _layers,
     compiler,
     evaluation,
     gpu_time,
+    layer_period,
     model_calls,
     names,
     periodic,
@@ -38,11 +41,12 @@ _MAX_CALL_SITES = 16_000  # that are cached for one module, to bound memory
 class ModuleCallSite(_layers.ModuleCallSite):
     """A module under one name and one caller, with what is needed to name the modules it calls."""
 
-    __slots__ = ("__weakref__", "chain", "info", "key", "name")
+    __slots__ = ("__weakref__", "chain", "info", "key", "name", "without_layers")
     chain: "tuple[ModuleCallSite, ...]"  # its callers, the outermost first, and then itself
     info: ModuleInfo
     key: "tuple[str, ModuleCallSite | None, bool]"  # in `info.call_sites`
     name: str
+    without_layers: Context  # the range of a call whose layers are left out, if it has no caller
 
     @classmethod
     def create(
@@ -59,6 +63,8 @@ class ModuleCallSite(_layers.ModuleCallSite):
         site.info = info
         site.name = name
         site.key = name, caller, is_compiled
+        if not caller:
+            site.without_layers = _native.named_op(name, info.type, args, code, WITHOUT_LAYERS)
         site.chain = (*caller.chain, site) if caller else (site,)
         return site
 
@@ -135,15 +141,24 @@ def _around_module(
     module: Module, arguments: Arguments, is_compiled: bool = False
 ) -> Context | None:
     stack = _layers.call_stack()
-    if stack.compiled_depth:
+    if stack.hidden_depth:
         return None
     caller: ModuleCallSite | None = stack.innermost
     if not caller:
         steps.note_work()
         model_calls.note_module(module, arguments)
-        return evaluation.around_call(_around_outermost(module, None, is_compiled))
-    if caller.info.is_parallel:
-        return _around_outermost(module, caller, is_compiled)
+        return evaluation.around_call(_around_outermost(module, is_compiled))
+    began = time.monotonic_ns()
+    site = _inner_site(module, stack, caller, is_compiled)
+    layer_period.add_cost(began)
+    return site
+
+
+def _inner_site(
+    module: Module, stack: "_layers.CallStack", caller: ModuleCallSite, is_compiled: bool
+) -> ModuleCallSite:
+    if caller.info.is_parallel:  # such as DistributedDataParallel, which is no part of names
+        return _model_site(module, caller, is_compiled)
     info = names.info_of(module)
     parent_index, path, sites = info.routes.get(caller) or _find_route(info, caller.chain)
     number = stack.count_call(parent_index, path)
@@ -158,21 +173,30 @@ def _around_module(
     return site
 
 
-def _around_outermost(
+def _model_site(
     module: Module, parallel_wrapper: ModuleCallSite | None, is_compiled: bool
-) -> Context | None:
-    """For a module with no caller, or whose caller is a wrapper such as DistributedDataParallel."""
-    periodic.run_if_due(is_between_layers=not parallel_wrapper)
-    is_timed_on_gpu = bool(module._modules) and not parallel_wrapper and is_on(LAYERS)
-    if not is_timed_on_gpu and not parallel_wrapper:
-        gpu_time.note_launches()
-    if not is_on(LAYERS):
-        return None
+) -> ModuleCallSite:
     model = names.info_for_naming(module)
     names.apply_edits(model)
-    name = model.standalone_name()
-    site = _call_site_of(module, name, parallel_wrapper, is_compiled)
-    return gpu_time.timed(site, name) if is_timed_on_gpu else site
+    return _call_site_of(module, model.standalone_name(), parallel_wrapper, is_compiled)
+
+
+def _around_outermost(module: Module, is_compiled: bool) -> Context | None:
+    """A model's own call is recorded in every step, but not one that a checkpoint repeats."""
+    periodic.run_if_due(is_between_layers=True)
+    is_repeat = torch._C._current_graph_task_id() != -1
+    is_recorded = is_on(LAYERS) and (not is_repeat or layer_period.in_backward())
+    if not is_recorded or not module._modules:
+        gpu_time.note_launches()
+    if not is_recorded:
+        return _hiding_modules(contextlib.nullcontext())
+    site = _model_site(module, None, is_compiled)
+    if not module._modules:
+        return site
+    context: Context = site
+    if not (is_repeat or is_compiled or site.info.is_compiled):
+        context = layer_period.in_call(site.info.calls, site, _hiding_modules(site.without_layers))
+    return gpu_time.timed(context, site.name)
 
 
 def install(feature: Feature) -> None:
@@ -227,22 +251,22 @@ def _around_compiled_function(
     region: Context, model: Model, arguments: Arguments
 ) -> Context | None:
     stack = _layers.call_stack()
+    if stack.hidden_depth:
+        return None
     if not stack.innermost:
         periodic.run_if_due(is_between_layers=True)
         steps.note_work()
         gpu_time.note_launches()
-    if stack.compiled_depth:
-        return None
-    if not stack.innermost:
         model_calls.note_function(model, arguments)
-    return evaluation.around_call(_running_compiled(region) if is_on(LAYERS) else None)
+    return evaluation.around_call(_hiding_modules(region) if is_on(LAYERS) else None)
 
 
-def _running_compiled(region: Context) -> Iterator[None]:
+def _hiding_modules(context: Context) -> Iterator[None]:
+    """Enters `context`, and keeps the modules that are called within it from being recorded."""
     stack = _layers.call_stack()
-    with Guard(region):
-        stack.compiled_depth += 1
+    with Guard(context):
+        stack.hidden_depth += 1
         try:
             yield
         finally:
-            stack.compiled_depth -= 1
+            stack.hidden_depth -= 1

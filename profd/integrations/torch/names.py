@@ -16,6 +16,7 @@ import torch
 from torch.nn import Module
 
 from profd.integrations.torch import _layers
+from profd.integrations.torch.layer_period import Turns
 from profd.integrations.torch.model import Model
 
 MIN_CACHE_LIMIT = 8  # entries in a module's caches before layers.py first prunes them
@@ -49,6 +50,11 @@ class ModuleInfo:
         self._model_and_name: tuple[ModuleInfo, str] | None = None
         self._failed_searches = 0
         self._edits = 0
+
+    @functools.cached_property
+    def calls(self) -> Turns:
+        """Its calls from outside all modules, for layer_period."""
+        return Turns()
 
     def path_to(self, submodule: "ModuleInfo") -> str | None:
         """Returns a path such as `layers.0.attn`, or None if that is not a submodule of this."""
@@ -213,7 +219,8 @@ def note_submodule(parent: Module, name: str, submodule: Module | None) -> None:
     """PyTorch's hook for each assignment of a submodule."""
     parent_info = _infos.get(id(parent))
     # Within a module's call it is not an edit, since some assign one in every forward pass.
-    if parent_info and parent_info.is_indexed and not _layers.call_stack().innermost:
+    stack = _layers.call_stack()
+    if parent_info and parent_info.is_indexed and not (stack.innermost or stack.hidden_depth):
         _edited.add(parent_info)
     is_wrapper = isinstance(parent, _PARALLEL) or _is_compiled(parent)
     if submodule is not None and not is_wrapper:

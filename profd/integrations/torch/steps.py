@@ -29,6 +29,7 @@ from profd.integrations.torch import (
     evaluation,
     gpu_time,
     kernel_capture,
+    layer_period,
     periodic,
 )
 from profd.integrations.torch.gpu_tracks import GpuRange
@@ -155,6 +156,7 @@ def _reset_after_fork() -> None:
 
 def _on_step_begun() -> None:
     """The client calls this when any step has begun, including the program's own."""
+    layer_period.note_step()
     evaluation.note_step()
     _steps.advance_on_gpu()
     kernel_capture.note_step()

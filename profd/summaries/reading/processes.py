@@ -12,6 +12,7 @@ from profd.stacks import Stack
 from profd.summaries.merge import IS_FINISHED, Merge
 from profd.summaries.names import STEPS, Scope, is_step_like
 from profd.summaries.reading.loops import GPU_STEPS, Loop
+from profd.summaries.reading.sampled_layers import plain_scope
 from profd.summaries.reading.scopes import ScopeTree
 from profd.summaries.tables import SpanRole, Window
 from profd.trace.catalog import Catalog
@@ -229,7 +230,7 @@ def add_spans(merge: Merge, tree: ScopeTree, processes: Processes) -> None:
             ending = {Ending.UNFINISHED:d}, progress
         FROM ({merge.spans(f"NOT {IS_FINISHED}")}) ORDER BY stop, start DESC, id""")
     for role, scope, args, *fields in rows:
-        span = Span(*fields, path=tree[scope], args=msgspec.json.decode(args))  # type: ignore[misc]
+        span = Span(*fields, path=plain_scope(tree[scope]), args=msgspec.json.decode(args))  # type: ignore[misc]
         if role == SpanRole.LATEST:
             processes[span.pid].last_range = span
         elif role == SpanRole.FAILURE:

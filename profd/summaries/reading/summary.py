@@ -25,6 +25,7 @@ from profd.summaries.reading.processes import (
     add_work,
 )
 from profd.summaries.reading.query import Group, Query
+from profd.summaries.reading.sampled_layers import Sampling, estimate_layers
 from profd.summaries.reading.scopes import Scopes, ScopeTree, read_scopes, regroup
 from profd.summaries.reading.threads import register_leading_threads
 from profd.trace.catalog import Catalog
@@ -53,6 +54,7 @@ class Summary:
     """What the query did not ask for is empty."""
 
     scopes: dict[Group, Scopes] = field(default_factory=dict)
+    sampling: dict[Group, Sampling] = field(default_factory=dict)  # of the layers in `scopes`
     levels: counters.Levels = field(default_factory=dict)
     samples: Counter[Sampled] = field(default_factory=Counter)
     last_seen: dict[Sampled, int] = field(default_factory=dict)  # if the query was `by_thread`
@@ -65,6 +67,14 @@ class Summary:
         """Each scope's timings, over all jobs or ranks."""
         every = (item for scopes in self.scopes.values() for item in scopes.items())
         return regroup(every, lambda path: path)
+
+    @property
+    def all_sampling(self) -> Sampling:
+        """How layers were sampled, over all jobs or ranks."""
+        total = Sampling()
+        for each in self.sampling.values():
+            total.add(each)
+        return total
 
 
 def register_groups(merge: Merge, catalog: Catalog, query: Query) -> list[Group]:
@@ -83,7 +93,9 @@ def read(merge: Merge, catalog: Catalog, query: Query, with_source: bool) -> Sum
     call_sites: dict[str, str] = {}
     if query.scopes:
         tree = ScopeTree(merge)
-        summary.scopes, call_sites = read_scopes(merge, tree, groups), tree.call_sites
+        call_sites = tree.call_sites
+        for group, scopes in read_scopes(merge, tree, groups).items():
+            summary.scopes[group], summary.sampling[group] = estimate_layers(scopes)
         if query.processes:
             add_spans(merge, tree, summary.processes)
     if query.counters:

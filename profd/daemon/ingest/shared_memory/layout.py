@@ -90,6 +90,9 @@ RETIRED = _layout.FLAG_RETIRED
 # The bits of Word.SETTINGS: one for each setting, by name, and one that says the rest are valid.
 SETTING_BITS = _layout.SETTING_BITS
 SETTINGS_KNOWN = _layout.SETTINGS_KNOWN
+# Above those bits is layer_period, as a number of steps or LAYER_PERIOD_AUTO.
+LAYER_PERIOD_SHIFT = _layout.LAYER_PERIOD_SHIFT
+LAYER_PERIOD_AUTO = _layout.LAYER_PERIOD_AUTO
 
 # Word.CAPTURE has a number of steps in this many low bits, and the first of them above.
 CAPTURE_STEP_BITS = _layout.CAPTURE_STEP_BITS

@@ -90,12 +90,20 @@ class RingClient(Client):
             self.warnings.append(warning)
 
     def apply_settings(self, config: Config) -> None:
-        is_enabled = self.program.settings.is_enabled
-        self._declarations.sends_source = is_enabled("send_source", config)
+        settings = self.program.settings
+        self._declarations.sends_source = settings.is_enabled("send_source", config)
         if self.ended_at is not None:
             return
-        bits = sum(bit for name, bit in layout.SETTING_BITS.items() if is_enabled(name, config))
-        self.ring[Word.SETTINGS] = bits | layout.SETTINGS_KNOWN
+        flags = layout.SETTING_BITS.items()
+        bits = sum(bit for name, bit in flags if settings.is_enabled(name, config))
+        period = 1 if self.is_claimed else settings.value("layer_period", config)
+        period = layout.LAYER_PERIOD_AUTO if period == "auto" else period
+        had_period = self.ring[Word.SETTINGS] >> layout.LAYER_PERIOD_SHIFT
+        self.ring[Word.SETTINGS] = (
+            period << layout.LAYER_PERIOD_SHIFT | bits | layout.SETTINGS_KNOWN
+        )
+        if period == 1 < had_period:
+            self._all_layers_since = time.monotonic_ns()
 
     def reported_wait_status(self) -> int | None:
         """Returns the status that the program stored as it ended, if it did."""

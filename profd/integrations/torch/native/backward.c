@@ -156,7 +156,10 @@ static PyObject *tracker_call(PyObject *callable, PyObject *const *args, size_t 
     struct position *position = this_threads_position(self);
     if (!position) Py_RETURN_NONE;
     ModuleCallSite *site = has_site ? (ModuleCallSite *)args[0] : NULL;
-    return none_unless(advance(position, site, Py_None) < 0);
+    uint64_t began = begin_cost();
+    bool failed = advance(position, site, Py_None) < 0;
+    end_cost(began);
+    return none_unless(failed);
 }
 
 static PyObject *tracker_enter(BackwardTracker *self, PyObject *Py_UNUSED(none)) {

@@ -25,9 +25,9 @@ struct node_owner {
 typedef struct {
     PyObject_HEAD
     ModuleCallSite *innermost; /* borrowed from `calls`, or NULL */
-    /* How many open calls are of compiled code. Modules are not recorded within those, since a
-     * compiler runs modules of its own, such as its graphs. */
-    int compiled_depth;
+    /* How many open calls hide the modules within them. Those are the calls whose layers are not
+     * wanted, and those of compiled code, since a compiler runs modules of its own. */
+    int hidden_depth;
     uint32_t depth, capacity; /* of `calls` */
     uint32_t owner_count, owner_capacity;
     struct call *calls;        /* the outermost first */
@@ -106,14 +106,14 @@ int push_call(ModuleCallSite *site) {
     self->calls = calls;
     calls[self->depth++] = (struct call){.site = (ModuleCallSite *)Py_NewRef(site)};
     self->innermost = site;
-    if (site->is_compiled) self->compiled_depth++;
+    if (site->is_compiled) self->hidden_depth++;
     return 0;
 }
 
 int pop_call(ModuleCallSite *site) {
     CallStack *self = this_threads_stack();
     if (!self) return -1;
-    if (site->is_compiled) self->compiled_depth--;
+    if (site->is_compiled) self->hidden_depth--;
     if (self->depth) {
         struct call ended = self->calls[--self->depth];
         self->innermost = self->depth ? self->calls[self->depth - 1].site : NULL;
@@ -200,12 +200,18 @@ static PyObject *referent(PyObject *weak) {
 }
 
 static ModuleCallSite *predicted_site(CallStack *self, PyObject *module) {
-    if (!self->depth || self->compiled_depth) return NULL;
+    if (!self->depth) return NULL;
     ModuleCallSite *site = (ModuleCallSite *)referent(*prediction_slot(self));
     bool is_right = site && site->caller == self->innermost && site->parent_index < self->depth &&
                     referent(site->module) == module &&
                     count_of(&self->calls[site->parent_index], site->path) == site->number;
     return is_right ? site : NULL;
+}
+
+bool are_modules_hidden(void) {
+    CallStack *self = this_threads_stack();
+    if (!self) PyErr_Clear();
+    return self && self->hidden_depth;
 }
 
 ModuleCallSite *take_prediction(PyObject *module) {
@@ -240,7 +246,7 @@ static PyTypeObject CallStackType = {
     .tp_members =
         (PyMemberDef[]){
             {"innermost", T_OBJECT, offsetof(CallStack, innermost), READONLY, NULL},
-            {"compiled_depth", T_INT, offsetof(CallStack, compiled_depth), 0, NULL},
+            {"hidden_depth", T_INT, offsetof(CallStack, hidden_depth), 0, NULL},
             {"node_owner_count", T_UINT, offsetof(CallStack, owner_count), READONLY, NULL},
             {NULL, 0, 0, 0, NULL},
         },

@@ -10,7 +10,8 @@ PyMODINIT_FUNC PyInit__layers(void) {
     PyObject *extension = PyModule_Create(&definition);
     if (!extension) return NULL;
     if (backward_init(extension) < 0 || call_site_init(extension) < 0 ||
-        call_stack_init(extension) < 0 || fast_path_init(extension) < 0 || teardown_init() < 0)
+        call_stack_init(extension) < 0 || cost_init(extension) < 0 ||
+        fast_path_init(extension) < 0 || teardown_init() < 0)
         Py_CLEAR(extension);
     return extension;
 }

@@ -1,17 +1,16 @@
 /* Runs most calls of modules without entering the Python wrapper of Module._call_impl: those that
- * repeat the previous forward pass and, while profile_layers is off, all but the outermost.
+ * repeat the previous forward pass and those that are not to be recorded.
  *
  * The wrapper stays a Python function, because torch.compile must be able to read it. Only its
  * vectorcall, the C function that CPython uses to call it, is replaced. */
 #include "layers.h"
 
-#include "core.h"
-
 static vectorcallfunc run_python;  /* the wrapper's own vectorcall: the slow path */
 static PyObject *original;         /* PyTorch's Module._call_impl */
 static PyObject *on_runtime_error; /* called with each RuntimeError that leaves a module */
 
-/* An exception is still set on return: the module's, unless a signal handler has raised another. */
+/* `site` may be NULL. An exception is still set on return: the module's, unless a signal handler
+ * has raised another. */
 static void leave_after_error(ModuleCallSite *site) {
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
@@ -31,39 +30,35 @@ static void leave_after_error(ModuleCallSite *site) {
     }
 }
 
-/* `site` is NULL while profile_layers is off. */
-static PyObject *call_original(ModuleCallSite *site, PyObject *const *args, size_t count,
-                               PyObject *keywords) {
-    if (site && enter_call_site(site) < 0) return NULL;
+static PyObject *call_unrecorded(PyObject *const *args, size_t count, PyObject *keywords) {
     PyObject *result = PyObject_Vectorcall(original, args, count, keywords);
-    if (!result)
-        leave_after_error(site);
-    else if (site && leave_call_site(site, Py_None) < 0)
-        Py_CLEAR(result);
+    if (!result) leave_after_error(NULL);
     return result;
 }
 
-static bool are_layers_off(void) {
-    uint32_t settings = client.settings(); /* 0 until a daemon has set them */
-    return settings && !(settings & PROFD_SETTING_LAYERS);
+/* `began` is from begin_cost(). */
+static PyObject *call_recorded(ModuleCallSite *site, uint64_t began, PyObject *const *args,
+                               size_t count, PyObject *keywords) {
+    if (enter_call_site(site) < 0) return NULL;
+    end_cost(began);
+    PyObject *result = PyObject_Vectorcall(original, args, count, keywords);
+    began = begin_cost();
+    if (!result)
+        leave_after_error(site);
+    else if (leave_call_site(site, Py_None) < 0)
+        Py_CLEAR(result);
+    end_cost(began);
+    return result;
 }
 
 static PyObject *call_module(PyObject *wrapper, PyObject *const *args, size_t count,
                              PyObject *keywords) {
+    if (are_modules_hidden()) return call_unrecorded(args, count, keywords);
+    uint64_t began = begin_cost();
     ModuleCallSite *site = PyVectorcall_NARGS(count) ? take_prediction(args[0]) : NULL;
-    if (site) {
-        PyObject *result = call_original(site, args, count, keywords);
-        Py_DECREF(site);
-        return result;
-    }
-    if (!are_layers_off()) return run_python(wrapper, args, count, keywords);
-
-    /* The outermost call still takes the slow path, which finds steps and does periodic work. */
-    static _Thread_local bool is_within_module;
-    if (is_within_module) return call_original(NULL, args, count, keywords);
-    is_within_module = true;
-    PyObject *result = run_python(wrapper, args, count, keywords);
-    is_within_module = false;
+    if (!site) return run_python(wrapper, args, count, keywords);
+    PyObject *result = call_recorded(site, began, args, count, keywords);
+    Py_DECREF(site);
     return result;
 }
 

@@ -7,6 +7,7 @@
  *   call_stack.c  each thread's open module calls, and which module made each autograd node
  *   fast_path.c   runs the calls that repeat the previous forward pass, without Python
  *   backward.c    finds the boundaries between modules in the graph, and records backward ranges
+ *   cost.c        adds up the time that all this takes, for layer_period=auto
  *   teardown.c    keeps a graph that backward.c has walked from overflowing the stack
  *
  * Unless a comment says otherwise, a function that returns int gives -1 with an exception set. */
@@ -45,6 +46,7 @@ extern struct client_api client;
 int backward_init(PyObject *extension);
 int call_site_init(PyObject *extension);
 int call_stack_init(PyObject *extension);
+int cost_init(PyObject *extension);
 int fast_path_init(PyObject *extension);
 int teardown_init(void);
 
@@ -58,11 +60,17 @@ int push_call(ModuleCallSite *site);
 /* Pops the innermost call even if it is not `site`'s, as when greenlets end calls out of order, so
  * that the stack does empty. */
 int pop_call(ModuleCallSite *site);
+/* Whether the thread is within a call whose modules are not to be recorded. */
+bool are_modules_hidden(void);
 /* If this call of `module` was predicted, counts it and returns a new reference to its site.
  * Otherwise returns NULL, with no exception. */
 ModuleCallSite *take_prediction(PyObject *module);
 /* Returns the site that made the autograd node with this sequence number (borrowed), or NULL. */
 ModuleCallSite *owner_of_node(uint64_t number);
+
+/* cost.c: call these around the work of recording a layer. */
+uint64_t begin_cost(void);
+void end_cost(uint64_t began);
 
 /* teardown.c: call it for every node of a large graph that Python has seen. */
 int limit_teardown_depth(PyObject *node, uint64_t number);

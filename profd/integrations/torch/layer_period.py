@@ -1,0 +1,131 @@
+"""Chooses the steps in which layers are recorded, by the setting `layer_period`.
+
+A program with no steps, such as a server, has each model's calls chosen in the same way. Here a
+"turn" is one step or one such call. Times are ns.
+"""
+
+import math
+import os
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterator
+
+from profd.client import _native
+from profd.client._layout import LAYER_PERIOD_AUTO, LAYER_PERIOD_SHIFT
+from profd.integrations.patching import OPS, Context, Guard, is_on
+from profd.integrations.torch import _layers
+
+_IS_PROFD_WRAPPER = True  # stacks and call sites skip this file's frames
+
+_FIRST_TURNS = 10  # always have layers, so that a short run has enough to compare
+_MAX_AUTO_PERIOD = 1000
+_BUDGET = 0.0025  # of a turn's time, for `auto`; half of what it promises, as it only estimates
+# The whole cost of layers, over the part that can be timed. The rest is autograd's calling and
+# freeing of hooks, and the program's own cache misses afterwards.
+_COST_FACTOR = 2
+_MEASURED_TURNS = 5  # the latest with layers, whose median counts
+_MAX_CALLS_PER_STEP = 1000  # of models; a step with more is serving or a rollout, and goes by calls
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # its fraction, in 64 bits
+
+
+def is_chosen(turn: int, period: int) -> bool:
+    """Chooses one turn in `period`, by its number alone, so that all ranks choose the same.
+
+    Multiples of the golden ratio spread evenly, and never repeat. So the choice cannot fall in step
+    with a cycle of the job's own, and a longer period's turns are among any shorter one's.
+    """
+    return turn < _FIRST_TURNS or (turn * _GOLDEN_RATIO % 2**64) * period < 2**64
+
+
+def _period_in_environment() -> int:
+    text = os.environ.get("PROFD_LAYER_PERIOD", "").strip().lower()
+    if text == "auto":
+        return LAYER_PERIOD_AUTO
+    return max(int(text), 1) if text.isdecimal() and len(text) <= 5 else 1
+
+
+_ENVIRONMENT_PERIOD = _period_in_environment()  # it counts until a daemon says
+
+
+def _setting() -> int:
+    """Operators are named after their layers, so profile_ops needs them all."""
+    return 1 if is_on(OPS) else _native.settings() >> LAYER_PERIOD_SHIFT or _ENVIRONMENT_PERIOD
+
+
+class Turns:
+    """The steps of this process, or the calls of one model, and what their layers cost."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.has_layers = True  # in the latest turn
+        self._auto_period = 1
+        self._shares: deque[float] = deque(maxlen=_MEASURED_TURNS)  # of a turn's time
+        self._measuring: tuple[int, int] | None = None  # the clock and the cost as a turn began
+
+    def begin(self, count: int) -> None:
+        """Begins the turn that makes them `count`."""
+        setting = _setting()
+        is_auto = setting == LAYER_PERIOD_AUTO
+        self.count = count
+        self.has_layers = is_chosen(count - 1, self._auto_period if is_auto else setting)
+        if self.has_layers:
+            cost = _layers.measure_cost(is_auto) + _cost_in_python
+            self._measuring = (time.monotonic_ns(), cost) if is_auto else None
+
+    def end(self) -> None:
+        if measuring := self._measuring:
+            self._measuring = None
+            cost = _layers.measure_cost(True) + _cost_in_python - measuring[1]
+            self._shares.append(_COST_FACTOR * cost / max(time.monotonic_ns() - measuring[0], 1))
+            period = math.ceil(statistics.median(self._shares) / _BUDGET)
+            self._auto_period = min(max(period, 1), _MAX_AUTO_PERIOD)
+
+    def ending_after(self, context: Context) -> Context:
+        """Returns a context that enters `context`, and then ends the turn."""
+        return self._ending_after(context) if self._measuring else context
+
+    def _ending_after(self, context: Context) -> Iterator[None]:
+        with Guard(context):
+            yield
+        self.end()
+
+
+_steps = Turns()
+_latest = _steps  # the turns of the last call of a model, which a backward pass follows
+_calls_in_step = 0
+_cost_in_python = 0
+
+
+def add_cost(since: int) -> None:
+    """Counts the time since that reading of time.monotonic_ns() as a cost of layers."""
+    global _cost_in_python
+    _cost_in_python += time.monotonic_ns() - since
+
+
+def note_step() -> None:
+    """Call it when a step has begun."""
+    global _latest, _calls_in_step
+    _steps.end()
+    _steps.begin(_native.step_count())
+    _latest, _calls_in_step = _steps, 0
+
+
+def in_call(calls: Turns, with_layers: Context, without_layers: Context) -> Context:
+    """Chooses one of the contexts for an outermost call of a model, whose own turns are `calls`."""
+    global _latest, _calls_in_step
+    _calls_in_step += 1
+    if _steps.count and _calls_in_step <= _MAX_CALLS_PER_STEP:
+        return with_layers if _steps.has_layers else without_layers
+    _latest = calls
+    calls.begin(calls.count + 1)
+    return calls.ending_after(with_layers) if calls.has_layers else without_layers
+
+
+def in_backward() -> bool:
+    """Whether a backward pass has its layers."""
+    return _latest.has_layers
+
+
+# A child's steps are its own, and it may have none.
+os.register_at_fork(after_in_child=lambda: Turns.__init__(_steps))
