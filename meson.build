@@ -139,13 +139,26 @@ python.extension_module(
   subdir: 'profd/summaries/building',
 )
 
+python.extension_module(
+  '_plain_args',
+  'profd/daemon/ingest/shared_memory/plain_args.c',
+  include_directories: 'clients/c',
+  install: true,
+  subdir: 'profd/daemon/ingest/shared_memory',
+)
+
 subdir('profd/integrations')
 
 install_subdir(
   'profd',
   install_dir: python.get_install_dir(),
   exclude_directories: ['client/native', 'integrations/native', 'integrations/torch/native'],
-  exclude_files: ['integrations/meson.build', 'summaries/building/nesting.c', 'trace/columns.c'],
+  exclude_files: [
+    'daemon/ingest/shared_memory/plain_args.c',
+    'integrations/meson.build',
+    'summaries/building/nesting.c',
+    'trace/columns.c',
+  ],
 )
 install_data('clients/c/include/profd.h', install_dir: client_dir / 'include')
 install_data('clients/perl/lib/Profd.pm', install_dir: client_dir / 'perl')

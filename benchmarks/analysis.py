@@ -15,7 +15,7 @@ _RUNS = 5  # of `stats`, whose median counts
 
 def measure(host):
     daemon = host.daemon(max_total_size="100GB")
-    host.spawn(*command_of("producer", _SECONDS, _RATE)).finish()
+    host.spawn(*command_of("producer", _SECONDS, _RATE, "bare")).finish()
     daemon.stop()
     stats = partial(cost_of, host, BIN / "profctl", "stats", "--format=json")
     seconds, _, megabytes, output = sorted(stats() for _ in range(_RUNS))[_RUNS // 2]

@@ -26,6 +26,7 @@ def measure(host):
     show("with profd.range", ns["range"], "ns")
     show("  the object reused", ns["range reused"], "ns")
     show("  with one int in args", ns["range with args"], "ns")
+    show("    against none", ns["range with args"] / ns["range"], "x", at_most=2)
     show("  an empty Python context manager", ns["empty"], "ns")
     show("  profd against it", ns["range"] / ns["empty"], "x", at_most=1)
     show("async with profd.range", ns["range async"], "ns")

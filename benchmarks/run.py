@@ -24,6 +24,7 @@ PARTS = {
     "ranges": ranges.measure,
     "c": c_ranges.measure,
     "throughput": throughput.measure,
+    "args": throughput.measure_args,
     "summaries": throughput.measure_summaries,
     "forks": forks.measure,
     "idle": idle.measure,

@@ -15,7 +15,7 @@ from tests.support import nvml
 from tests.support.host import Host
 
 SECONDS = float(os.environ.get("BENCH_SECONDS", 60))
-RATE = int(os.environ.get("BENCH_RATE", 1_000_000))
+RATE = int(os.environ.get("BENCH_RATE", 600_000))
 _ROUNDS = int(os.environ.get("BENCH_ROUNDS", 3))
 
 
@@ -36,7 +36,7 @@ def _ranges_written(host):
     return total, size
 
 
-def _record(host, driver, seconds, rate, *producer_words, has_summaries=True):
+def _record(host, driver, seconds, rate, kind, has_summaries=True):
     """Returns the daemon's ns of CPU for each range, the ranges sent, their seconds, and its MB."""
     *others, last = sorted(os.sched_getaffinity(0))
     daemon = host.daemon(
@@ -52,7 +52,7 @@ def _record(host, driver, seconds, rate, *producer_words, has_summaries=True):
     )
     before = cpu_seconds(daemon)
     memory = []
-    producer = host.spawn(*command_of("producer", seconds, rate, *producer_words))
+    producer = host.spawn(*command_of("producer", seconds, rate, kind))
     os.sched_setaffinity(producer.pid, others or [last])
     while producer.poll() is None:
         memory.append(private_megabytes(daemon))
@@ -66,42 +66,57 @@ def _record(host, driver, seconds, rate, *producer_words, has_summaries=True):
     return cost, sent, seconds, memory
 
 
-def _show_cost_of_summaries(driver, title, rate, *producer_words):
-    """Daemons with and without them take turns, since the machine's speed drifts."""
-    costs = {True: [], False: []}
-    for has_summaries in (True, False) * _ROUNDS:
-        with closing(Host()) as host:
-            cost, *_ = _record(
-                host, driver, SECONDS / 2, rate, *producer_words, has_summaries=has_summaries
-            )
-        costs[has_summaries].append(cost)
-    without = statistics.median(costs[False])
-    show(f"{title}: daemon CPU for each, with no summaries", without, "ns")
-    show("  summaries add", 100 * (statistics.median(costs[True]) / without - 1), "%", at_most=25)
+def _costs(driver, *variants):
+    """Each variant's ns for a range, in each round. They take turns, as the machine's speed drifts.
+
+    A variant is a kind of load, and whether the daemon makes summaries.
+    """
+    costs = [[] for _ in variants]
+    for _ in range(_ROUNDS):
+        for (kind, has_summaries), found in zip(variants, costs, strict=True):
+            with closing(Host()) as host:
+                cost, sent, *_ = _record(host, driver, SECONDS / 4, RATE, kind, has_summaries)
+                found.append(cost * sent / _ranges_written(host)[0])
+    return costs
+
+
+def _ratio(costs, others):
+    return statistics.median(cost / other for cost, other in zip(costs, others, strict=True))
+
+
+def _driver(host):
+    return nvml.Driver(nvml.build(host.root / "nvml"), host.root / "nvml.script")
 
 
 def measure_summaries(host):
-    driver = nvml.Driver(nvml.build(host.root / "nvml"), host.root / "nvml.script")
-    _show_cost_of_summaries(driver, "Bare ranges", RATE)
-    _show_cost_of_summaries(driver, "Ranges with args", RATE // 10, "args")
+    whole, without = _costs(_driver(host), ("layers", True), ("layers", False))
+    show("Daemon CPU for a layer's range, with no summaries", statistics.median(without), "ns")
+    show("  summaries add", 100 * (_ratio(whole, without) - 1), "%", at_most=25)
+
+
+def measure_args(host):
+    peer = _viztracer_ns_per_call(host)
+    kinds = ((kind, True) for kind in ("bare", "layers", "integers"))
+    bare, layers, integers = _costs(_driver(host), *kinds)
+    show("Daemon CPU for a bare range", statistics.median(bare), "ns")
+    show("  VizTracer's save with orjson, uncompressed", peer, "ns")
+    show("  profd against it", statistics.median(bare) / peer, "x", at_most=0.5)
+    show("A layer's range, against a bare one", _ratio(layers, bare), "x", at_most=1.3)
+    show("One with a changing integer, against a bare one", _ratio(integers, bare), "x", at_most=2)
 
 
 def measure(host):
-    peer = _viztracer_ns_per_call(host)
-    driver = nvml.Driver(nvml.build(host.root / "nvml"), host.root / "nvml.script")
-    cost, sent, seconds, memory = _record(host, driver, SECONDS, RATE)
+    cost, sent, seconds, memory = _record(host, _driver(host), SECONDS, RATE, "layers")
     written, size = _ranges_written(host)
 
     show(
-        f"Ranges a second, held for {SECONDS:g} s on one core",
+        f"Layers' ranges a second, held for {SECONDS:g} s on one core",
         written / seconds,
         "/s",
         at_least=500_000,
     )
     show("  lost", int(sent - written), "", at_most=0)
     show("Daemon CPU for each range, compressed, written and summarized", cost, "ns")
-    show("  VizTracer's save with orjson, uncompressed", peer, "ns")
-    show("  profd against it", cost / peer, "x", at_most=0.5)
     show("Disk for each range", size / written, "bytes")
     show("Private memory of the daemon's processes, peak", max(memory), "MB", at_most=200)
     show("  peak in the first tenth", max(memory[: len(memory) // 10 + 1]), "MB")

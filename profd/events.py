@@ -135,8 +135,8 @@ class Label(NamedTuple):
     unit: str = "value"  # a counter's
 
 
-class Details(NamedTuple):
-    """What only some events have. Equal details are stored once in a batch."""
+class Details(msgspec.Struct, frozen=True, gc=False):
+    """What only some events have. A batch's events share equal details, as a rule."""
 
     args: bytes = b""  # members of a JSON object, each after a comma
     flow_out: tuple[str, ...] = ()
@@ -144,11 +144,6 @@ class Details(NamedTuple):
     stack: Stack | None = None
     exit: Exit | None = None
     job: str | None = None  # if set, `exit` is that of this job's command under `profctl run`
-
-    @property
-    def size(self) -> int:
-        """About how many bytes they add to a trace."""
-        return len(self.args) + (16 * len(self.stack.frames) if self.stack else 0)
 
 
 NO_DETAILS = Details()
@@ -216,7 +211,10 @@ class Batch:
         sizes: NDArray[np.int64] = np.array(texts, np.int64).take(self.rows["label"]) + LINE_BYTES
         sizes <<= self.rows["track"] != TrackKind.THREAD.value  # it takes two lines
         if len(self.details) > 1:
-            sizes += np.array([x.size for x in self.details]).take(self.rows["details"])
+            extra = [
+                len(x.args) + (16 * len(x.stack.frames) if x.stack else 0) for x in self.details
+            ]
+            sizes += np.fromiter(extra, np.int64, len(extra)).take(self.rows["details"])
         return sizes
 
     def samples(self) -> list[Sample]:

@@ -1,7 +1,12 @@
 """Records ranges at a steady rate, and prints how many and in how many seconds.
 
-The arguments are the seconds and the ranges a second. The ranges are three levels deep, have 100
-names, and come in bursts of 1,000. With a third argument, `args`, the innermost have a layer's.
+The arguments are the seconds, the ranges a second, and the kind of load. The ranges are three
+levels deep, have 100 names, and come in bursts of 1,000. The innermost 97 are of that kind:
+
+    bare      have no args
+    layers    are as the PyTorch integration records them: operators, each with its type and
+              its count of parameters
+    integers  have an arg that is never the same twice
 """
 
 import asyncio  # noqa: F401 (once it is loaded, each range also checks for a running task)
@@ -9,12 +14,20 @@ import sys
 import time
 
 import profd
+from profd.client._native import named_op
 
-SECONDS = float(sys.argv[1])
-RATE = int(sys.argv[2])
+SECONDS, RATE, KIND = float(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+NAMES = [f"layer{i}" for i in range(97)]
+BARE = [profd.range(name) for name in NAMES]
+LAYERS = [named_op(name, "Linear", {"parameters": 4096 * i}, None) for i, name in enumerate(NAMES)]
 
-names = [f"layer{i}" for i in range(97)]
-args = {"parameters": 1 << 20} if sys.argv[3:] == ["args"] else None
+
+def innermost(first):
+    if KIND == "integers":
+        return (profd.range(name, args={"i": i}) for i, name in enumerate(NAMES, first))
+    return {"bare": BARE, "layers": LAYERS}[KIND]
+
+
 sent = 0
 began = time.monotonic()
 while (elapsed := time.monotonic() - began) < SECONDS:
@@ -24,8 +37,8 @@ while (elapsed := time.monotonic() - began) < SECONDS:
             with profd.range("load"):
                 pass
             with profd.range("forward"):
-                for name in names:
-                    with profd.range(name, args=args):
+                for each in innermost(sent):
+                    with each:
                         pass
-    sent += 1000
+        sent += 100
 print(sent, time.monotonic() - began)

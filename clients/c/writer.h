@@ -43,17 +43,22 @@ static inline void put(struct writer *out, profd_text text) {
 
 static inline void put_char(struct writer *out, char c) { put(out, (profd_text){&c, 1}); }
 
+static inline bool needs_escape(char c) { return (unsigned char)c < ' ' || c == '"' || c == '\\'; }
+
 /* Appends a JSON string. A long one is shortened, between characters, and ends in an ellipsis. */
 static inline void put_quoted(struct writer *out, profd_text text) {
     put_char(out, '"');
-    for (size_t i = 0; i < text.size; i++) {
+    size_t plain = 0; /* most text needs no escape, and is copied at once */
+    while (plain < text.size && plain < MAX_STRING && !needs_escape(text.data[plain])) plain++;
+    if (plain) put(out, (profd_text){text.data, plain});
+    for (size_t i = plain; i < text.size; i++) {
         unsigned char c = (unsigned char)text.data[i];
         if (i >= MAX_STRING && !is_utf8_continuation(text.data[i])) {
             put(out, PROFD_TEXT("…"));
             out->clipped = true;
             break;
         }
-        if (c < ' ' || c == '"' || c == '\\') {
+        if (needs_escape(text.data[i])) {
             char escape[7];
             snprintf(escape, sizeof escape, "\\u%04x", c);
             put(out, c_text(escape));

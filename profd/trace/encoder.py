@@ -1,7 +1,7 @@
 """Turns batches of events into the lines of one trace file.
 
 This is the daemon's hot path. Ranges and counters are formatted a column at a time, and Python
-touches only the rows that have args, flows or an unusual ending.
+touches only the rows that have flows or an unusual ending.
 """
 
 import sys
@@ -25,6 +25,7 @@ from profd.trace.format import Manifest, Presence, TimedExit
 from profd.trace.schema import CHART_TID, TASK_CATEGORY
 from profd.trace.tracebacks import Tracebacks
 
+_LINE_END = b"}},\n"  # of the args, and of the event
 # A mark's `s`. On any other track it is `t`.
 _SCOPES = {TrackKind.PROCESS.value: b"p", TrackKind.GLOBAL.value: b"g"}
 # chrome://tracing takes colours only by these names. Perfetto picks its own.
@@ -222,7 +223,7 @@ class Encoder:
         times_and_args = (
             *(b',"ts":', columns.microseconds(starts - self.base)),
             *(b',"dur":', columns.microseconds(rows["end"] - starts)),
-            *(b',"args":{"id":', columns.integers(rows["id"]), self._tails(batch, starts, args)),
+            *(b',"args":{"id":', columns.integers(rows["id"]), *self._tails(batch, starts, args)),
         )
         if track == TrackKind.THREAD:
             self._bind_flows(batch, starts, heads, None)
@@ -238,21 +239,29 @@ class Encoder:
         end = b',"ts":', columns.microseconds(rows["end"] - self.base), b"},\n"
         return columns.join(count, heads.part, *where, *times_and_args, end_heads, *where, *end)
 
-    def _tails(self, batch: Batch, starts: NDArray[np.int64], args: list[bytes]) -> columns.Part:
+    def _tails(
+        self, batch: Batch, starts: NDArray[np.int64], args: list[bytes]
+    ) -> list[columns.Part | bytes]:
         """What follows the id in each range's args, to the end of its line."""
         rows = batch.rows
-        tails = columns.Texts([members + b"}},\n" for members in args], rows["label"])
+        heads = columns.Texts(args, rows["label"])
         earlier = starts - rows["start"]
-        unusual, texts = np.flatnonzero(earlier | rows["ending"] | rows["details"]), []
-        fields = (rows[name][unusual].tolist() for name in ("label", "details", "ending"))
-        for before, label, details, ending in zip(earlier[unusual].tolist(), *fields, strict=True):
+        unusual, texts = np.flatnonzero(earlier | rows["ending"]), []
+        fields = (rows[name][unusual].tolist() for name in ("label", "ending"))
+        for before, label, ending in zip(earlier[unusual].tolist(), *fields, strict=True):
             fragment = b',"earlier":' + columns.format_microseconds(before) if before else b""
-            own = batch.details[details].args
-            after = schema.NOT_FAILED if schema.needs_not_failed(own, ending) else b""
-            members = fragment, schema.ENDING_ARGS[ending], args[label], own, after
-            texts.append(b"%b%b%b%b}%b},\n" % members)
-        tails.replace(unusual, texts)
-        return tails.part
+            texts.append(fragment + schema.ENDING_ARGS[ending] + args[label])
+        heads.replace(unusual, texts)
+        if len(batch.details) == 1:
+            return [heads.part, _LINE_END]
+
+        own = [each.args for each in batch.details]
+        end: columns.Part | bytes = _LINE_END
+        if schema.ERROR_TEXT in b"".join(own):
+            has_error = np.array([schema.ERROR_TEXT in each for each in own])[rows["details"]]
+            seems_failed = has_error & (rows["ending"] != Ending.FAILED)
+            end = columns.look_up([_LINE_END, b"}%b},\n" % schema.NOT_FAILED], seems_failed)
+        return [heads.part, columns.look_up(own, rows["details"]), end]
 
     def _bind_flows(
         self,
@@ -262,9 +271,9 @@ class Encoder:
         track_ids: NDArray[np.int64] | None,
     ) -> None:
         """Adds the members for flows to the heads of the ranges that have flow keys."""
-        has_flows = np.array([bool(each.flow_out or each.flow_in) for each in batch.details])
-        if not has_flows.any():
+        if not [each for each in batch.details if each.flow_out or each.flow_in]:
             return
+        has_flows = np.array([bool(each.flow_out or each.flow_in) for each in batch.details])
         rows, texts = batch.rows, []
         chosen = np.flatnonzero(has_flows[rows["details"]] & (rows["ending"] != Ending.CONTINUES))
         for index in chosen.tolist():

@@ -31,12 +31,7 @@ ENDING_ARGS = {
 
 # Text in the arg `error` means that the range failed, unless its line has this member.
 NOT_FAILED = b',"failed":false'
-_ERROR_TEXT = b'"error":"'
-
-
-def needs_not_failed(args: bytes, ending: int) -> bool:
-    """Whether a user's own arg `error` could be taken for an exception."""
-    return ending != Ending.FAILED and _ERROR_TEXT in args
+ERROR_TEXT = b'"error":"'
 
 
 def counter_name(label: Label) -> str:
@@ -81,7 +76,7 @@ CREATE MACRO fragment_in(args) AS
         regexp_extract(args, '{_FRAGMENT}', ['id', 'earlier', 'continues']) END;
 CREATE MACRO without_fragment(args) AS regexp_replace(args, '{_FRAGMENT}', '{{"id":\1');
 
-CREATE MACRO has_error_text(args) AS CASE WHEN contains(args, '{_ERROR_TEXT.decode()}')
+CREATE MACRO has_error_text(args) AS CASE WHEN contains(args, '{ERROR_TEXT.decode()}')
     THEN json_type(args, '$.error') IS NOT DISTINCT FROM 'VARCHAR' ELSE false END;
 
 CREATE MACRO track_kind_of(track) AS CASE

@@ -1,6 +1,7 @@
 """Writes the stacks that a program records itself: tracebacks, and the call sites of names."""
 
 from dataclasses import replace
+from operator import attrgetter
 
 import msgspec
 import numpy as np
@@ -33,27 +34,27 @@ class Tracebacks:
 
     def add_to_args(self, batch: Batch) -> tuple[Batch, bytes]:
         """Returns the batch with its stacks in its args, and the lines for new call sites."""
-        pid, details, lines = batch.process.pid, list(batch.details), []
+        pid, lines = batch.process.pid, []
         sites = {}
         for label, site in batch.call_sites.items():
             if (pid, batch.labels[label].name) not in self._names:
                 sites[label] = site
-        stacks = {index: each.stack for index, each in enumerate(details) if each.stack}
-        if not (sites or stacks):
+        if not (sites or any(map(attrgetter("stack"), batch.details))):
             return batch, b""
 
-        rows = batch.rows.copy()
+        rows, details = batch.rows.copy(), list(batch.details)
+        stacks = {index: each.stack for index, each in enumerate(details) if each.stack}
 
         def add_args(row: int, args: dict[str, object]) -> None:
             own = details[rows["details"][row]]
             rows["details"][row] = len(details)
-            details.append(own._replace(args=own.args + json_members(args)))
+            details.append(msgspec.structs.replace(own, args=own.args + json_members(args)))
 
         for index, row in _first_rows(batch.rows["details"]):
             if stack := stacks.get(index):
                 self._code.add(stack)
                 args = details[index].args + json_members({"stack_id": stack.id})
-                details[index] = details[index]._replace(args=args)
+                details[index] = msgspec.structs.replace(details[index], args=args)
                 if stack.id not in self._stacks:
                     self._stacks.add(stack.id)
                     add_args(row, {"traceback": list(map(str, stack.frames))})

@@ -162,9 +162,23 @@ static void put_flows(struct writer *out, PyObject *keys, enum profd_detail tag)
         put_flow(out, PySequence_Fast_GET_ITEM(keys, i), tag);
 }
 
+/* The last buffer, for the next call. The GIL guards it. A call that finds it in use makes another.
+ * Buffers are on the heap, since a program may give its threads small stacks. */
+static char *spare_buffer;
+
+static char *take_buffer(void) {
+    char *buffer = spare_buffer ? spare_buffer : PyMem_RawMalloc(PROFD_MAX_DETAILS);
+    spare_buffer = NULL;
+    return buffer;
+}
+
+static void give_back_buffer(char *buffer) {
+    if (spare_buffer) PyMem_RawFree(spare_buffer);
+    spare_buffer = buffer;
+}
+
 PyObject *encode_details(PyObject *args, PyObject *flow_out, PyObject *flow_in) {
-    /* The buffer is on the heap, since a program may give its threads small stacks. */
-    struct writer out = {.data = profd_core_enabled() ? PyMem_RawMalloc(PROFD_MAX_DETAILS) : NULL,
+    struct writer out = {.data = profd_core_enabled() ? take_buffer() : NULL,
                          .capacity = PROFD_MAX_DETAILS};
     if (!out.data) return PyBytes_FromString("");
     if (flow_out) put_flows(&out, flow_out, PROFD_DETAIL_FLOW_OUT);
@@ -173,6 +187,6 @@ PyObject *encode_details(PyObject *args, PyObject *flow_out, PyObject *flow_in) 
     profd_text text = written(&out);
     PyObject *details =
         PyErr_Occurred() ? NULL : PyBytes_FromStringAndSize(text.data, (Py_ssize_t)text.size);
-    PyMem_RawFree(out.data);
+    give_back_buffer(out.data);
     return details;
 }

@@ -9,16 +9,18 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from profd.daemon.ingest.details import make_details
-from profd.daemon.ingest.shared_memory import layout
+from profd.daemon.ingest.shared_memory import _plain_args, layout
 from profd.daemon.ingest.shared_memory.declarations import Declarations
 from profd.daemon.ingest.shared_memory.layout import Detail
 from profd.daemon.ingest.shared_memory.ring import Copied, CorruptRing, Ring
 from profd.events import (
     DEFAULT_CATEGORIES,
     NO_DETAILS,
+    RESERVED_ARGS,
     ROW,
     STACK_ARGS,
     Batch,
@@ -42,6 +44,7 @@ _MAX_CACHED_DETAILS = 2048
 _MAX_CACHED_LABELS = 4096  # for each ring, and again for all of them together
 _LAST_TRACK = max(TrackKind).value
 _KIND_BITS = 2  # a key of LabelTable is a label's offset, followed by this many bits of kind
+_SPECIAL_ARGS = (*RESERVED_ARGS, "error")  # which may be renamed, or mean a failure
 _decode_args = msgspec.json.Decoder(dict).decode
 
 
@@ -209,10 +212,33 @@ def decode(
     sites = {index: frame for index, (_, frame) in enumerate(entries) if frame}
     call_sites = declarations.stacks(sites, int(rows["start"][0])) if declarations else {}
 
-    details = {NO_DETAILS: 0}  # each distinct value, with its index in the batch
-    numbers = []  # that index, for each row that has details
+    batch = Batch(process, rows, labels, [NO_DETAILS], call_sites=call_sites)
+    if copied.details.text:
+        numbers = np.empty(len(rows), np.int32)
+        batch.details.extend(
+            map(Details, _plain_args.decode(*copied.details, _SPECIAL_ARGS, numbers))
+        )
+        if len(others := np.flatnonzero(numbers < 0)):
+            texts = dict(zip(others.tolist(), copied.details.of(others), strict=True))
+            numbers[others] = _add_details(batch, texts, inline, table, declarations, still_open)
+        rows["details"] = numbers
+    return batch
+
+
+def _add_details(
+    batch: Batch,
+    texts: dict[int, bytes],
+    inline: NDArray[np.bool_],
+    table: LabelTable,
+    declarations: Declarations | None,
+    still_open: bool,
+) -> list[int]:
+    """Parses the details of some rows one by one. Returns their indices in `batch.details`."""
+    rows, labels, first = batch.rows, batch.labels, len(batch.details)
+    distinct: dict[Details, int] = {}
+    numbers = []
     reports_failures = table.reports_failures
-    for row, text in copied.details.items():
+    for row, text in texts.items():
         parse = (
             _parse_repeated_details if len(text) <= _MAX_CACHED_DETAILS_BYTES else _parse_details
         )
@@ -224,18 +250,19 @@ def decode(
             parsed, label, ending, stack, frames = _ParsedDetails()
         if stack and declarations:
             try:
-                parsed = parsed._replace(stack=declarations.stack(stack, int(rows["start"][row])))
+                parsed = replace(parsed, stack=declarations.stack(stack, int(rows["start"][row])))
             except CorruptRing:
                 if not still_open:
                     raise
         if frames and declarations:
             add_source_code = declarations.source_code(int(rows["start"][row]))
-            parsed = parsed._replace(stack=Stack(map(add_source_code, frames)))
+            parsed = replace(parsed, stack=Stack(map(add_source_code, frames)))
         if ending and rows["kind"][row] == Kind.RANGE:
             rows["ending"][row] = ending
-        numbers.append(details.setdefault(parsed, len(details)))
+        is_empty = parsed == NO_DETAILS
+        numbers.append(0 if is_empty else distinct.setdefault(parsed, first + len(distinct)))
         if label is not None and inline[row]:
             rows["label"][row] = len(labels)
             labels.append(_parse_label(label, rows["kind"][row]))
-    rows["details"][list(copied.details)] = numbers
-    return Batch(process, rows, labels, list(details), call_sites=call_sites)
+    batch.details.extend(distinct)
+    return numbers

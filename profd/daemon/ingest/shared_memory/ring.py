@@ -31,11 +31,33 @@ class CorruptRing(Exception):
     """The memory holds something that a working client would not have written."""
 
 
+class RawDetails(NamedTuple):
+    """The details of some events as the program wrote them: a stretch of `text` for each row."""
+
+    text: bytes
+    starts: NDArray[np.int64]
+    stops: NDArray[np.int64]
+
+    @classmethod
+    def join(cls, texts: list[bytes]) -> "RawDetails":
+        edges = np.cumsum([0, *map(len, texts)])
+        return cls(b"".join(texts), edges[:-1], edges[1:])
+
+    def of(self, rows: NDArray[np.int64]) -> list[bytes]:
+        if not self.text:
+            return [b""] * len(rows)
+        spans = zip(self.starts[rows].tolist(), self.stops[rows].tolist(), strict=True)
+        return [self.text[start:stop] for start, stop in spans]
+
+
+_NO_DETAILS = RawDetails.join([])  # with no text, it serves for any number of rows
+
+
 class Copied(NamedTuple):
     """Whole events, each with the details that came with it."""
 
     records: Records
-    details: dict[int, bytes]  # by row
+    details: RawDetails
     resume_at: NDArray[np.int64]  # the position after each row
 
 
@@ -208,12 +230,11 @@ class Ring:
         # 0 for an event, CONTINUATION for more of its details, and anything else for a hole.
         states = self._copy(start, stop, 0) ^ np.arange(start + 1, stop + 1, dtype=np.uint64)
         _order_memory_accesses()
-        events = np.flatnonzero(states == 0)
-        if len(events) == len(states):  # the fast path: no details and no holes
+        if not states.any():  # the fast path: no details and no holes
             if stop < head:
                 stop -= 1  # the last event may have details beyond `stop`
-            resume_at = events[: stop - start] + (start + 1)
-            return Copied(self._copy(start, stop, slice(None)), {}, resume_at), stop
+            resume_at = np.arange(start + 1, stop + 1)
+            return Copied(self._copy(start, stop, slice(None)), _NO_DETAILS, resume_at), stop
 
         # Each boundary begins an event or a hole; continuations lie between them.
         boundaries = np.flatnonzero(states != layout.CONTINUATION)
@@ -222,21 +243,17 @@ class Ring:
             count = int(boundaries[-1]) if len(boundaries) else 0  # the last may be cut short
             if not count:
                 raise CorruptRing("an event's details never end")
-        if not skip_holes and len(holes := boundaries[states[boundaries] != 0]):
-            count = min(count, int(holes[0]))
-        events = events[events < count]
-        # The index after each event's last record.
-        ends = np.append(boundaries, len(states))[np.searchsorted(boundaries, events, "right")]
+        is_event = states.take(boundaries) == 0
+        if not skip_holes and not is_event.all():
+            count = min(count, int(boundaries[is_event.argmin()]))
+        is_event &= boundaries < count
+        events = boundaries[is_event]
+        ends = np.append(boundaries[1:], len(states))[: len(is_event)][is_event]  # of their details
         records = self._copy(start, start + count, slice(None))
-        rows = np.flatnonzero(ends > events + 1)
-        details = {}
-        if len(rows):
-            text = records[:, 1:].tobytes()  # without the commit words
-            size = layout.RECORD_SIZE - 8
-            firsts = ((events[rows] + 1) * size).tolist()
-            lasts = (ends[rows] * size).tolist()
-            spans = zip(rows.tolist(), firsts, lasts, strict=True)
-            details = {row: text[first:last] for row, first, last in spans}
+        # What follows each commit word is viewed as one item, which NumPy copies quickest.
+        size = layout.RECORD_SIZE - layout.WORD_SIZE
+        text = records[:, 1:].view(f"V{size}").tobytes()
+        details = RawDetails(text, (events + 1) * size, ends * size)
         return Copied(records.take(events, 0), details, ends + start), start + count
 
     def open_slots(self) -> Copied:
@@ -245,7 +262,7 @@ class Ring:
         all_ids = slots["id"].copy()
         used = all_ids.nonzero()[0]
         if not len(used):
-            return Copied(np.empty((0, layout.RECORD_WORDS), np.uint64), {}, used)
+            return Copied(np.empty((0, layout.RECORD_WORDS), np.uint64), _NO_DETAILS, used)
         ids = all_ids[used]
         _order_memory_accesses()
         copies = slots[used]
@@ -259,8 +276,7 @@ class Ring:
         # A copy is whole only if the slot had the same id before and after it.
         whole = (ids != 0) & (ids == slots["id"][used])
         copies = copies[whole & ~committed & (copies["hidden"] == 0)]
-        details = {
-            row: copies["details"][row, : copies["details_size"][row]].tobytes()
-            for row in np.flatnonzero(copies["details_size"]).tolist()
-        }
+        sizes = copies["details_size"].tolist()
+        texts = zip(copies["details"], sizes, strict=True)
+        details = RawDetails.join([text[:size].tobytes() for text, size in texts])
         return Copied(copies["record"].copy(), details, np.zeros(len(copies), np.int64))

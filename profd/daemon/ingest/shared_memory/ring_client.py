@@ -12,7 +12,7 @@ from profd.config import Config
 from profd.daemon.ingest.client import Client
 from profd.daemon.ingest.shared_memory import layout, records
 from profd.daemon.ingest.shared_memory.layout import Word
-from profd.daemon.ingest.shared_memory.ring import Copied, CorruptRing, Ring
+from profd.daemon.ingest.shared_memory.ring import Copied, CorruptRing, RawDetails, Ring
 from profd.daemon.ingest.shared_memory.ring_program import RingProgram
 from profd.daemon.peers import Owner, Peer
 from profd.events import LINE_BYTES, ROW, Batch, Kind, Loss, batch_of
@@ -212,7 +212,7 @@ class RingClient(Client):
 
     def _unread_spanning(self, at: int) -> Batch:
         found = [np.empty((0, layout.RECORD_WORDS), np.uint64)]
-        details: dict[int, bytes] = {}
+        details: list[bytes] = []
         try:
             position = self._cursor.position
             head = self.ring.head(position)
@@ -221,11 +221,9 @@ class RingClient(Client):
                 rows = copied.records.view(ROW)[:, 0]
                 spans = (rows["kind"] == Kind.RANGE) & (rows["start"] <= at) & (rows["end"] > at)
                 chosen = np.flatnonzero(spans)
-                first = sum(map(len, found))
-                for number, row in enumerate(chosen.tolist(), first):
-                    details[number] = copied.details.get(row, b"")
+                details += copied.details.of(chosen)
                 found.append(copied.records[chosen])
-            copied = Copied(np.concatenate(found), details, np.empty(0, np.int64))
+            copied = Copied(np.concatenate(found), RawDetails.join(details), np.empty(0, np.int64))
             return _with_good_times(self._decode(copied))
         except CorruptRing:
             return batch_of(self.process, [])
