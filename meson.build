@@ -147,6 +147,13 @@ python.extension_module(
   subdir: 'profd/daemon/ingest/shared_memory',
 )
 
+python.extension_module(
+  '_remote',
+  'profd/sources/stacks/remote.c',
+  install: true,
+  subdir: 'profd/sources/stacks',
+)
+
 subdir('profd/integrations')
 
 install_subdir(
@@ -156,6 +163,7 @@ install_subdir(
   exclude_files: [
     'daemon/ingest/shared_memory/plain_args.c',
     'integrations/meson.build',
+    'sources/stacks/remote.c',
     'summaries/building/nesting.c',
     'trace/columns.c',
   ],

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -56,16 +57,20 @@ class StackSamples(DataSource):
 
     def measure(self, is_flushing: bool) -> None:
         """Marks the traces of programs whose rate the sampler has lowered to save CPU."""
-        for slowed, rate in self.sampler.slowed().items():
+        for slowed, (rate, ebpf_rate) in self.sampler.slowed().items():
             program = cast(TracedProgram, slowed)
             now = time.monotonic()
             reminded_at = self._reminded_at.get(program)
             if reminded_at is None:
                 name = program.gauges.process.name
-                log.info("polling %s (pid %d) only %.2g times a second", name, program.pid, rate)
+                lowered = ebpf_rate or rate
+                log.info(
+                    "sampling %s (pid %d) only %.3g times a second", name, program.pid, lowered
+                )
             if reminded_at is None or now - reminded_at >= _REMINDER_PERIOD:
                 self._reminded_at[program] = now
                 args = {"looks_a_second": round(rate, 2)}
+                args |= {"samples_a_second": ebpf_rate} if ebpf_rate else {}
                 program.gauges.mark(_RATE_LOWERED, time.monotonic_ns(), args)
 
     def flush(self) -> None:
@@ -80,5 +85,5 @@ class StackSamples(DataSource):
                 # A thread that goes on waiting keeps its stack from before the setting changed.
                 batch = replace(batch, details=list(map(_without_source_code, batch.details)))
             lost = {Loss.samples_full: report.lost} if report.lost else {}
-            taken.append(ProgramEvents(program, batch, lost))
+            taken.append(ProgramEvents(program, batch, lost, partial(self.sampler.charge, program)))
         return taken

@@ -24,9 +24,9 @@ from profd.trace.writer import TraceWriter
 log = logging.getLogger(__name__)
 
 OnLoss = Callable[[Process, Loss, int], None]
-_MAX_PENDING = (
-    50_000  # flow ends, stacks and threads, which stay in memory until a file is finished
-)
+OnWritten = Callable[[float], None]  # gets the CPU seconds that writing a batch took
+# Flow ends, stacks and threads, which stay in memory until a file is finished.
+_MAX_PENDING = 50_000
 _MIN_ROOM = 1000  # bytes; a file with less room than this, or than 1% of its size, is full
 _LOG_PERIOD = 60.0  # seconds between errors in the log
 
@@ -70,8 +70,19 @@ class FileOutput:
             or self._file[1].pending_count > _MAX_PENDING
         )
 
-    def append(self, batches: list[Batch], cursors: dict[str, Cursor], config: Config) -> bool:
-        """Writes batches, and returns whether that worked. If not, they are counted as lost."""
+    def append(
+        self,
+        batches: list[Batch],
+        cursors: dict[str, Cursor],
+        config: Config,
+        charged: dict[int, OnWritten],
+    ) -> bool:
+        """Writes batches, and returns whether that worked. If not, they are counted as lost.
+
+        `charged` says whom to tell what some of them cost, by the batch's id().
+        """
+        callbacks = [charged.get(id(batch)) for batch in batches]
+        costs = []  # each batch's callback, its time in the encoder, and its bytes
         try:
             if not self._file:
                 writer = self._storage.begin(self._owner, config)
@@ -80,8 +91,12 @@ class FileOutput:
             manifest = Manifest(cursors=cursors)
             parts = []
             batches = [self._drop_too_old(batch, encoder.base) for batch in batches]
-            for batch in filter(len, batches):
-                parts += encoder.encode(batch, manifest)
+            for batch, on_written in zip(batches, callbacks, strict=True):
+                began = time.thread_time()
+                texts = encoder.encode(batch, manifest) if len(batch) else []
+                costs.append((on_written, time.thread_time() - began, sum(map(len, texts))))
+                parts += texts
+            began = time.thread_time()
             writer.append(parts, manifest)
             encoder.code.commit()
         except OSError as error:
@@ -94,6 +109,10 @@ class FileOutput:
                     )
             return False
         self._storage.summarizer.add(self._summary, batches)
+        per_byte = (time.thread_time() - began) / max(sum(size for _, _, size in costs), 1)
+        for on_written, seconds, size in costs:
+            if on_written:
+                on_written(seconds + size * per_byte)
         if self._failure_is_logged:
             log.info("writing traces again")
         self.failure = None

@@ -83,7 +83,7 @@ class Recorder:
             due = [each for each in self._rotating_pipelines() if each.period_began <= cutoff]
             if any(pipeline.clients for pipeline in due):
                 self._flush_sources()
-            self._advance(flushing=[])
+            self._advance(flushing=[], is_rotating=bool(due))
             for pipeline in due:
                 if pipeline.period_began <= cutoff:  # it may have just rotated for its size
                     pipeline.rotate(self._config)
@@ -294,25 +294,38 @@ class Recorder:
     def _take_from_sources(self) -> None:
         """Queues the sources' events about programs in the pipelines of those programs' owners."""
         for source in self._sources:
-            for traced, batch, lost in source.take():
+            for traced, batch, lost, on_written in source.take():
                 program = cast(ClientProgram, traced)
                 pipeline = self._pipeline(program.owner)
-                pipeline.enqueue(batch)
+                pipeline.enqueue(batch, on_written)
                 for cause, count in lost.items():
                     program.lost[cause] += count
                     pipeline.losses.add(batch.process, cause, count)
 
-    def _advance(self, flushing: list[Pipeline]) -> None:
+    def _is_quiet(self) -> bool:
+        """Whether the counters of the host and its GPUs can wait for the next sync to disk.
+
+        Writing them is most of an idle daemon's work, and costs about the same for many as for few.
+        """
+        return not self.storage.is_sync_due and all(
+            pipeline.output.is_open and not pipeline.has_backlog
+            for pipeline in self.pipelines.values()
+        )
+
+    def _advance(self, flushing: list[Pipeline], is_rotating: bool = False) -> None:
         """Moves a chunk for each owner. Those in `flushing` read only to their last snapshot."""
         for source in self._sources:
             source.measure(is_flushing=bool(flushing))
         self._take_from_sources()
-        background = self._take_changes(Audience.BACKGROUND)
-        public = self._take_changes(Audience.PUBLIC)
-        private = self._take_changes(Audience.PRIVATE)
         for pipeline in self.pipelines.values():
             if pipeline not in flushing:
                 pipeline.snapshot_heads()
+        can_wait = not (flushing or is_rotating) and self._is_quiet()
+        background, public, private = (
+            [] if can_wait else self._take_changes(audience)
+            for audience in (Audience.BACKGROUND, Audience.PUBLIC, Audience.PRIVATE)
+        )
+        for pipeline in self.pipelines.values():
             if pipeline.owner != self._daemon_owner:
                 worth_a_file = public if pipeline.clients else []
                 others = background if pipeline.clients else background + public

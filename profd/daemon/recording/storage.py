@@ -186,9 +186,13 @@ class Storage:
             self._set_files(by_path)
         return bool(paths)
 
+    @property
+    def is_sync_due(self) -> bool:
+        return time.monotonic() >= self._next_sync
+
     def sync_open_files(self, writers: list[TraceWriter]) -> None:
         """Every few seconds, has what was written so far saved from a power cut. Never waits."""
-        if writers and time.monotonic() >= self._next_sync and self.disk_sync.is_idle:
+        if writers and self.is_sync_due and self.disk_sync.is_idle:
             self._next_sync = time.monotonic() + SYNC_PERIOD
             files = [writer.path for writer in writers]
             folders = {file.parent for file in files}

@@ -8,14 +8,14 @@ eBPF: they are polled under either backend.
     program.py      what the sampler needs to know about a client
     target.py       the sampling of one client, with either backend
     ledger.py       weighs one thread's samples, so that they add up to its wall time
-    schedule.py     how often each client is polled, within a CPU budget
+    schedule.py     how often each client is sampled, within a CPU budget
 
     sampler.bpf.c   the eBPF program, whose constants and records are mirrored in bpf_layout.py
     ebpf.py         attaches it to clients, and decodes its records
     kernel.py       libbpf and perf events; ring_buffer.py reads the records
 
     inspector.py    reads a process from outside, for polling and for `profctl stacks`
-    walker.py       walks Python's stacks, through memory.py
+    walker.py       walks Python's stacks, through memory.py and remote.c
     threads.py      thread states from /proc
 
     interpreter.py  CPython's offsets and line tables, for both backends

@@ -24,6 +24,7 @@ from profd.sources.stacks.inspector import CLOSED, explain_delay
 from profd.sources.stacks.program import Program
 from profd.sources.stacks.schedule import BUDGET, Schedule, fair_share
 from profd.sources.stacks.target import Report, SamplingTarget
+from profd.stacks import ThreadState
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,17 @@ class _Entry:
     busy_since: float | None = None  # set while a thread is working on it
     served_by: int = 0  # the id of the last such thread
     has_failed: bool = False
+    ebpf_rate: int = 0  # at which eBPF was last attached
+    ebpf_share: float = 0  # of its latest samples, that came from eBPF
+
+    def allowed_ebpf_rate(self, settings: _Settings) -> int:
+        return max(int(settings.rate * self.schedule.ebpf_fraction), 1)
+
+    @property
+    def is_ebpf_slowed(self) -> bool:
+        return bool(
+            self.target.attachment and self.settings and self.ebpf_rate < self.settings.rate
+        )
 
 
 class _ThreadReplaced(Exception):
@@ -87,10 +99,11 @@ class Sampler:
         self._thread: threading.Thread | None = None
         self._wake_reader, self._wake_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
-        self._lock = threading.Lock()  # guards the next three
+        self._lock = threading.Lock()  # guards the next four
         self._waiters: list[threading.Event] = []
         self._reports: dict[Program, Report] = {}
         self._pending_samples = 0
+        self._writing_costs: dict[Program, float] = {}  # CPU seconds that are yet to be charged
 
         self.configure(mode, rate)
 
@@ -139,6 +152,11 @@ class Sampler:
             self._pending_samples = 0
         return reports
 
+    def charge(self, program: Program, seconds: float) -> None:
+        """Counts the CPU time that writing a program's samples took against its budget."""
+        with self._lock:
+            self._writing_costs[program] = self._writing_costs.get(program, 0) + seconds
+
     def describe(self) -> dict[str, Any]:
         """Returns the daemon's `sampler` object for the status reply."""
         mode, rate = self._settings
@@ -165,12 +183,17 @@ class Sampler:
         elif why := target.inspector.why_no_python():
             kind = "native functions" if target.attachment else "waiting threads, without eBPF"
             reasons.append(f"only {kind}: {why}")
+        lowered = []
+        if entry.is_ebpf_slowed:
+            rate = float(entry.ebpf_rate)
+            lowered.append(f"{rate:g} samples")
         if schedule.is_slowed:
             poll_rate = float(f"{1 / schedule.interval:.2g}")
             rate = rate if target.attachment else poll_rate
-            reasons.append(
-                f"lowered to {poll_rate:g} polls a second, to keep to {BUDGET:.0%} of a core"
-            )
+            lowered.append(f"{poll_rate:g} polls")
+        if lowered:
+            rates = " and ".join(lowered)
+            reasons.append(f"lowered to {rates} a second, to keep to {BUDGET:.0%} of a core")
         if entry.has_failed:
             backend = "off"
             reasons = ["sampling it failed; see the daemon's log"]
@@ -179,12 +202,15 @@ class Sampler:
         reason = "; ".join(dict.fromkeys(filter(None, reasons))) or None
         return {"backend": backend, "reason": reason, "rate": rate, "torn": target.torn_samples}
 
-    def slowed(self) -> dict[Program, float]:
-        """Returns the polls a second of each program whose rate was lowered to keep the budget."""
+    def slowed(self) -> dict[Program, tuple[float, int | None]]:
+        """For each program that the budget has slowed: its polls a second, and eBPF's rate."""
         return {
-            program: 1 / entry.schedule.interval
+            program: (
+                1 / entry.schedule.interval,
+                entry.ebpf_rate if entry.is_ebpf_slowed else None,
+            )
             for program, entry in self._entries.copy().items()
-            if entry.schedule.is_slowed
+            if entry.schedule.is_slowed or entry.is_ebpf_slowed
         }
 
     def _backend(self) -> str:
@@ -224,6 +250,7 @@ class Sampler:
     def _run_round(self) -> None:
         with self._lock:
             waiters = list(self._waiters)
+            writing_costs, self._writing_costs = self._writing_costs, {}
         wanted = set(self._programs)
         for program in wanted - self._entries.keys():
             delay = 0 if program.nonce else _START_DELAY
@@ -231,6 +258,9 @@ class Sampler:
         if self._ebpf:
             self._ebpf.drain()
         entries = list(self._entries.items())
+        for program, entry in entries:
+            cost = writing_costs.get(program, 0)
+            entry.schedule.charge(cost * (1 - entry.ebpf_share), cost * entry.ebpf_share)
         share = fair_share(entry.schedule for _, entry in entries)
         dither = random.uniform(0.5, 1.5)  # else a periodic program could hide between polls
         for program, entry in entries:
@@ -249,6 +279,7 @@ class Sampler:
         entry.served_by = threading.get_native_id()
         now = entry.busy_since = time.monotonic()
         self._current_entry = entry
+        cpu_before, has_polled = time.thread_time(), False
         try:
             target.decode_records()
             if not is_wanted or entry.has_failed:
@@ -257,10 +288,14 @@ class Sampler:
             elif entry.settings or now >= schedule.due:
                 self._apply_settings(entry)
                 if schedule.is_due(now) or (is_urgent and schedule.can_afford_extra(now)):
-                    self._poll(entry, is_urgent, share, dither)
-                else:
-                    self._settle(entry, is_urgent)
-            self._deliver(target)
+                    self._poll(entry, is_urgent)
+                    has_polled = True
+                self._settle(entry, is_urgent)
+            self._deliver(entry)
+            for_ebpf = target.take_decoding_time()
+            schedule.charge(time.thread_time() - cpu_before - for_ebpf, for_ebpf)
+            if has_polled:
+                schedule.note_poll(now, self._wanted_interval(target), share, dither)
         except Exception:
             log.exception("stopped sampling pid %d; this is a bug in profd", target.program.pid)
             entry.has_failed = True
@@ -274,31 +309,26 @@ class Sampler:
 
     def _apply_settings(self, entry: _Entry) -> None:
         target, settings = entry.target, self._settings
-        if entry.settings != settings or target.has_new_interpreter:
+        rate = entry.allowed_ebpf_rate(settings)
+        has_new_rate = target.attachment and rate != entry.ebpf_rate
+        if entry.settings != settings or has_new_rate or target.has_new_interpreter:
             target.detach(self._ebpf)
             target.why_no_ebpf = None
             if self._ebpf and settings.mode in ("auto", "ebpf"):
-                target.attach(self._ebpf, settings.rate)
-            entry.settings = settings
+                target.attach(self._ebpf, rate)
+            entry.settings, entry.ebpf_rate = settings, rate
             entry.schedule.due = 0
 
-    def _poll(self, entry: _Entry, is_urgent: bool, share: float, dither: float) -> None:
-        target, schedule = entry.target, entry.schedule
-        now = time.monotonic()
-        cpu_before = time.thread_time()
+    def _poll(self, entry: _Entry, is_urgent: bool) -> None:
+        target = entry.target
         if target.attachment or self._settings.mode != "ebpf":  # which never falls back to polling
-            target.poll(schedule.interval, is_urgent)
+            target.poll(entry.schedule.interval, is_urgent)
         if self._ebpf and target.attachment:
-            # Samples from before the poll must not be reported after it. They are not its cost.
-            decoding_began = time.thread_time()
+            # Samples from before the poll must not be reported after it.
             self._ebpf.drain()
             target.decode_records()
-            cpu_before += time.thread_time() - decoding_began
         if target.why_unreadable == CLOSED:
             target.detach(self._ebpf)
-        self._settle(entry, is_urgent)
-        cost = time.thread_time() - cpu_before
-        schedule.note_look(now, cost, self._wanted_interval(target), share, dither)
 
     def _settle(self, entry: _Entry, is_urgent: bool) -> None:
         interval = entry.schedule.interval if entry.schedule.is_slowed else 0
@@ -313,9 +343,15 @@ class Sampler:
             return max(interval, _IDLE_POLL_PERIOD)
         return min(interval, settings.wait_interval) if target.expects_brief_waits else interval
 
-    def _deliver(self, target: SamplingTarget) -> None:
-        """Moves a target's new samples to where take() finds them."""
+    def _deliver(self, entry: _Entry) -> None:
+        """Moves a program's new samples to where take() finds them."""
+        target = entry.target
         if report := target.take_report():
+            # eBPF's samples also place the time for which a thread was runnable.
+            of_waits = sum(sample.state is ThreadState.WAITING for sample in report.samples)
+            entry.ebpf_share = (
+                1 - of_waits / max(len(report.samples), 1) if target.attachment else 0
+            )
             with self._lock:
                 pending = self._reports.setdefault(target.program, Report())
                 pending.lost += report.lost

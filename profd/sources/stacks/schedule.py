@@ -1,55 +1,90 @@
-"""Decides when sampler.py polls each program, so that all polling keeps to a CPU budget."""
+"""Decides how often each program is sampled, so that all sampling keeps to a CPU budget."""
 
 import math
 import time
 from collections.abc import Iterable
 
 BUDGET = 0.05  # of one core, for all programs together
-_SMOOTHING = 0.1  # the weight of the latest poll in the moving average of their cost
+_SMOOTHING = 2.0  # seconds over which the cost of a poll is averaged
+_MAX_WEIGHT = 0.5  # of one poll in that average
 _SLOWED_RATIO = 1.1  # an interval this many times the wanted one is reported as a lowered rate
 _EARLY_FRACTION = 0.25  # of its interval, by which a poll may be early so as to share a wake-up
+# eBPF must be attached anew to change its rate, so that is done seldom, and only by a large factor.
+_EBPF_REVIEW_PERIOD = 10.0  # seconds
+_MIN_EBPF_RAISE = 1.5
+_MIN_SHARE_FOR_POLLS = 0.2  # of a program's share, while eBPF takes more than it should
 
 
 class Schedule:
-    """When one program is next polled, and what its polls cost. Times are in seconds."""
+    """How often one program is sampled, and what that costs. Times are in seconds.
+
+    All the CPU time that its samples take, until they are in the file, is charged to it: either as
+    eBPF's, or else as the polls'.
+    """
 
     def __init__(self, delay: float) -> None:
-        self.due = time.monotonic() + delay
+        self.due = self._polled_at = time.monotonic() + delay
         self.interval = 1.0  # the wanted interval, or a longer one if the budget requires it
         self._wanted_interval = 1.0
         self._cost = 0.0  # the CPU time of a poll, as a moving average
         self._affordable_at = 0.0
+        self._charged_for_polls = 0.0  # since the last poll
+
+        self.ebpf_fraction = 1.0  # of the rate that was set, at which eBPF may sample it
+        self._ebpf_demand = 0.0  # the share of a core that eBPF would take at the whole rate
+        self._charged_for_ebpf = 0.0  # since the last review
+        self._reviewed_at = self.due
 
     @property
     def demand(self) -> float:
-        """The share of a core that polling at the wanted interval would take."""
-        return self._cost / self._wanted_interval
+        """The share of a core that sampling at the wanted rates would take."""
+        return self._cost / self._wanted_interval + self._ebpf_demand
 
     @property
     def is_slowed(self) -> bool:
         return self.interval > _SLOWED_RATIO * self._wanted_interval
 
     def is_due(self, now: float) -> bool:
-        return now >= self.due - self.interval * _EARLY_FRACTION
+        return now >= self.due - (0 if self.is_slowed else self.interval * _EARLY_FRACTION)
 
     def can_afford_extra(self, now: float) -> bool:
         """Whether a poll ahead of schedule would keep the program within its share."""
         return now >= self._affordable_at
 
-    def note_look(
-        self, now: float, cost: float, wanted: float, share: float, dither: float
-    ) -> None:
-        """Accounts for a poll that took `cost` of CPU time, and schedules the next.
+    def charge(self, for_polls: float, for_ebpf: float) -> None:
+        self._charged_for_polls += for_polls
+        self._charged_for_ebpf += for_ebpf
+
+    def note_poll(self, now: float, wanted: float, share: float, dither: float) -> None:
+        """Schedules the next poll, after one that began at `now` and has been charged.
 
         `wanted` is the interval to aim for, and `share` is the most of a core that the program may
         use. The time until the next poll is multiplied by `dither`.
         """
-        self._cost += (cost - self._cost) * _SMOOTHING
-        min_interval = self._cost / share
+        weight = min(max(now - self._polled_at, 0) / _SMOOTHING, _MAX_WEIGHT)
+        self._cost += (self._charged_for_polls - self._cost) * weight
+        self._charged_for_polls, self._polled_at = 0, now
         self._wanted_interval = wanted
+        if now - self._reviewed_at >= _EBPF_REVIEW_PERIOD:
+            self._review_ebpf(now, share)
+        for_polls = max(
+            share - self._ebpf_demand * self.ebpf_fraction, _MIN_SHARE_FOR_POLLS * share
+        )
+        min_interval = self._cost / for_polls
         self.interval = max(wanted, min_interval)
         self._affordable_at = now + min_interval
         self.due = now + self.interval * dither
+
+    def _review_ebpf(self, now: float, share: float) -> None:
+        """eBPF may have what the polls do not want, and half of the share in any case."""
+        used = self._charged_for_ebpf / (now - self._reviewed_at)
+        self._ebpf_demand = used / self.ebpf_fraction
+        self._charged_for_ebpf, self._reviewed_at = 0, now
+        allowed = max(share - self._cost / self._wanted_interval, share / 2)
+        fraction = allowed / max(self._ebpf_demand, allowed)
+        may_rise = fraction >= min(_MIN_EBPF_RAISE * self.ebpf_fraction, 1)
+        if may_rise or used > _SLOWED_RATIO * allowed:
+            self.ebpf_fraction = fraction
 
 
 def fair_share(schedules: Iterable[Schedule]) -> float:

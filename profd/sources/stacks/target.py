@@ -31,8 +31,9 @@ _MIN_OWED_NS = 2 * 10**8
 _MAX_OWED_NS = 5 * 10**9
 _MAX_CLAIM_POLLS = 3  # a poll that comes very late stands for no more than this many intervals
 _THREAD_NAME_TTL_NS = 5 * 10**8  # how long a name is cached; a thread may rename itself
-_MAX_CACHED_FRAMES = 20_000  # in all of a program's cached stacks; past this they are discarded
-_STACK_OVERHEAD_FRAMES = 4  # what a cached stack costs beyond its frames
+# References to frames, of 8 bytes each, in a program's caches; past this they are discarded.
+_MAX_CACHED_FRAMES = 200_000
+_STACK_OVERHEAD_FRAMES = 40  # what an entry costs beyond those
 # A program whose eBPF records take more than this share of a core to decode is flooding the
 # sampler, and loses them. It can save up _MAX_DECODING_CREDIT seconds of CPU time for a burst.
 _DECODING_SHARE = 0.25
@@ -83,10 +84,12 @@ class SamplingTarget:
         self._report = Report()
         self._thread_names: dict[int, str] = {}
         self._names_cached_at = 0
-        self._stacks: dict[object, Stack] = {}
+        self._stacks: dict[tuple[Frame, ...], Stack] = {}  # by their frames without source
+        self._python_frames: dict[bytes, tuple[Frame, ...]] = {}  # by a sample's `python_stack`
         self._cached_frames = 0
         self._resolve_source: SourceResolver = program.sources(0)
         self._decoding_credit = _MAX_DECODING_CREDIT
+        self._decoding_time = 0.0
         self._decoded_at = time.monotonic()
 
     @property
@@ -146,21 +149,27 @@ class SamplingTarget:
             elif (raw := attachment.read_record()) and (stack := self._stack_of(raw, attachment)):
                 self._idle_cpu_time = None
                 self._ledger_of(raw.tid).add_cpu_sample(raw.at, Location(stack, raw.task))
-        self._decoding_credit = credit - (time.thread_time() - cpu_before)
+        cost = time.thread_time() - cpu_before
+        self._decoding_credit = credit - cost
+        self._decoding_time += cost
         self._decoded_at = now
         self._report.lost += attachment.new_losses()
+
+    def take_decoding_time(self) -> float:
+        """Returns the CPU seconds that `decode_records` has taken since the last call."""
+        seconds, self._decoding_time = self._decoding_time, 0.0
+        return seconds
 
     def _stack_of(self, raw: RawSample, attachment: Attachment) -> Stack | None:
         self._refresh_stack_cache(raw.at)
         native = self.inspector.native.frame(raw.native_address)
-        key = raw.python_stack, native
-        if stack := self._stacks.get(key):
-            return stack
-        if (frames := attachment.frames(raw.python_stack)) is None:
-            return None
-        if not frames or (native.function != _EVAL_LOOP and frames != [TORN]):
-            frames.append(native)
-        return self._cache_stack(key, frames)
+        if (python := self._python_frames.get(raw.python_stack)) is None:
+            if (frames := attachment.frames(raw.python_stack)) is None:
+                return None
+            self._cached_frames += 3 * len(frames) + _STACK_OVERHEAD_FRAMES  # with the key
+            python = self._python_frames[raw.python_stack] = tuple(frames)
+        has_native = not python or (native.function != _EVAL_LOOP and python != (TORN,))
+        return self._cached_stack((*python, native) if has_native else python)
 
     def poll(self, interval: float, is_urgent: bool) -> None:
         """Reads the threads' totals, and the stacks that eBPF does not sample.
@@ -255,9 +264,7 @@ class SamplingTarget:
     def _location_of(self, snapshot: StackSnapshot) -> Location | None:
         if not snapshot.frames:
             return None
-        key = tuple(snapshot.frames)
-        stack = self._stacks.get(key) or self._cache_stack(key, snapshot.frames)
-        return Location(stack, snapshot.task)
+        return Location(self._cached_stack(tuple(snapshot.frames)), snapshot.task)
 
     def _ledger_of(self, tid: int) -> Ledger:
         if not (ledger := self._ledgers.get(tid)):
@@ -316,12 +323,13 @@ class SamplingTarget:
         resolver = self.program.sources(at)
         if resolver is not self._resolve_source or self._cached_frames > _MAX_CACHED_FRAMES:
             self._resolve_source = resolver
-            self._stacks = {}
+            self._stacks, self._python_frames = {}, {}
             self._cached_frames = 0
 
-    def _cache_stack(self, key: object, frames: list[Frame]) -> Stack:
-        self._cached_frames += len(frames) + _STACK_OVERHEAD_FRAMES
-        stack = self._stacks[key] = Stack(map(self._resolve_source, frames))
+    def _cached_stack(self, frames: tuple[Frame, ...]) -> Stack:
+        if not (stack := self._stacks.get(frames)):
+            self._cached_frames += 2 * len(frames) + _STACK_OVERHEAD_FRAMES  # with the key
+            stack = self._stacks[frames] = Stack(map(self._resolve_source, frames))
         return stack
 
     def take_report(self) -> Report | None:

@@ -7,20 +7,21 @@ and only the frames on which all the copies agree are kept. The rest of the stac
 
 import contextlib
 import struct
+import sys
 import time
 from typing import NamedTuple
 
 from profd.sources.stacks.bpf_layout import MAX_FILE, MAX_LINE_TABLE, MAX_NAME, MAX_THREADS
 from profd.sources.stacks.interpreter import Code, Interpreter, decode_str
-from profd.sources.stacks.memory import BadAddress, Memory, Region
+from profd.sources.stacks.memory import BadAddress, Chains, Memory, Region, pack
 from profd.stacks import MAX_FRAMES, TOO_DEEP, TORN, Frame
 
-_PAGE_BYTES = 4096  # the unit of reading; no host has smaller pages
 _COPIES = 3  # of a running thread's pages, which must agree
 _ATTEMPTS = 3  # at one walk; meeting a new function takes one of them
 _MAX_READ_NS = 10**6  # a slower read was interrupted, which leaves the sample's time in doubt
 _CODE_CACHE_BYTES = 4 << 20  # for one program; past this, all its cached functions are discarded
 _CODE_OVERHEAD_BYTES = 500  # an estimate of what a cached function costs beyond its data
+_MAX_NAMED_BYTES = 1 << 20  # of the chains whose names are cached, for one program
 _COMPARED_TABLE_BYTES = 1024  # of a line table; enough to tell two code objects apart
 
 # What is the same in every supported CPython. The rest is in Interpreter.
@@ -28,7 +29,6 @@ _OBJECT_TYPE_OFFSET = 8
 _BYTES_SIZE_OFFSET = 16
 _BYTES_DATA_OFFSET = 32
 _STR_HEAD = struct.Struct("16xQ8xI")  # a str's length and state
-_CODE_TAG_MASK = 3  # from 3.14 on, a frame's reference to its code may be tagged
 
 # A slot in a table of task hints: a task, and bits 22 to 53 of the address of its context. Bits 6
 # to 21 pick the slot. The client writes them in profd/client/native/tracks.c.
@@ -36,33 +36,8 @@ _HINT = struct.Struct("II")
 _HINT_TABLE_BYTES = _HINT.size << 16
 
 _WORD = struct.Struct("Q")
+_RAW_FRAME = struct.Struct("QQQ")
 _RawFrame = tuple[int, int, int]  # the frame's address, its code's address, and its instruction
-
-
-class _Pages(dict[int, memoryview]):
-    """Copies of the program's pages, as 8-byte words, by page number. Each is read on first use."""
-
-    def __init__(self, memory: Memory) -> None:
-        self._memory = memory
-
-    def __missing__(self, number: int) -> memoryview:
-        data = self._memory.read([(number * _PAGE_BYTES, _PAGE_BYTES)])
-        page = self[number] = memoryview(data).cast("Q")
-        return page
-
-    def word(self, address: int) -> int:
-        return self[address >> 12][address >> 3 & 511]  # a page has 2**12 bytes, or 512 words
-
-    def copies(self, count: int) -> list["_Pages"]:
-        """Reads the same pages `count` more times, in one system call."""
-        data = self._memory.read([(number * _PAGE_BYTES, _PAGE_BYTES) for number in self] * count)
-        words = memoryview(data).cast("Q")
-        page_words = _PAGE_BYTES // _WORD.size
-        pages = (words[at : at + page_words] for at in range(0, len(words), page_words))
-        copies = [_Pages(self._memory) for _ in range(count)]
-        for copy in copies:
-            copy.update(zip(self, pages, strict=False))
-        return copies
 
 
 class StackSnapshot(NamedTuple):
@@ -77,14 +52,22 @@ class _CachedCode(NamedTuple):
     """A code object. Its address is still its own for as long as `regions` contain `data`."""
 
     code: Code | None  # None for the object that stands in a frame where C has called Python
-    regions: list[Region]
+    regions: bytes  # packed
     data: bytes
 
 
-def _common_frames(chains: list[list[_RawFrame]]) -> tuple[list[_RawFrame], bool]:
+class _NamedChain(NamedTuple):
+    """A whole stack that has been seen before. Its names hold while its functions are unchanged."""
+
+    frames: list[Frame]
+    codes: list[_CachedCode]
+
+
+def _common_frames(packed: list[bytes]) -> tuple[list[_RawFrame], bool]:
     """Returns the outer frames that all the chains share, and whether those are the whole stack."""
+    chains = [list(_RAW_FRAME.iter_unpack(each))[::-1] for each in dict.fromkeys(packed)]
     first = chains[0]
-    if chains.count(first) == len(chains):
+    if len(chains) == 1:
         return first, True
     depth = 0
     for frames in zip(*chains, strict=False):
@@ -105,49 +88,57 @@ class Walker:
         self._memory = memory
         self._codes: dict[int, _CachedCode] = {}  # by address
         self._code_bytes = 0
+        self._named: dict[bytes, _NamedChain] = {}
+        self._named_bytes = 0
+        # The threads that were last found, and the regions and the data that gave them.
+        self._threads: tuple[dict[int, int], bytes, bytes] | None = None
 
     def threads(self) -> dict[int, int]:
         """Returns the address of each thread's state, by its tid in the program's PID namespace."""
+        if self._threads and self._still_holds(*self._threads[1:]):
+            return self._threads[0]
         python = self.python
-        states = {}
+        states: dict[int, int] = {}
+        regions: list[Region] = []
+        values = []
+
+        def read(address: int, size: int = 8) -> int:
+            regions.append((address, size))
+            values.append(self._memory.read([regions[-1]]))
+            return int.from_bytes(values[-1], sys.byteorder)
+
+        self._threads = None
         with contextlib.suppress(BadAddress):  # a thread has just ended
-            state = self._memory.read_int(python.first_thread)
+            state = read(python.first_thread)
             for _ in range(MAX_THREADS):
                 if not state:
                     break
-                regions = [(state + python.thread_next, 8), (state + python.thread_pthread, 8)]
-                next_state, pthread = struct.unpack("QQ", self._memory.read(regions))
+                pthread = read(state + python.thread_pthread)
                 with contextlib.suppress(BadAddress):
                     # A thread that is about to start has its parent's id. The list runs from the
                     # newest to the oldest, so the parent's entry replaces it.
-                    states[self._memory.read_int(pthread + python.pthread_tid, 4)] = state
-                state = next_state
+                    states[read(pthread + python.pthread_tid, 4)] = state
+                state = read(state + python.thread_next)
+            self._threads = states, pack(regions), b"".join(values)
         return states
 
     def walk(self, state: int, is_running: bool) -> StackSnapshot:
         """Reads a thread's stack. TORN stands in for the frames that changed during the read."""
-        if self._code_bytes > _CODE_CACHE_BYTES:
-            self._codes = {}
-            self._code_bytes = 0
-        pages = _Pages(self._memory)
-        first_chain = []
-        with contextlib.suppress(BadAddress):
-            first_chain = self._chain(pages, state)
+        if self._code_bytes > _CODE_CACHE_BYTES or self._named_bytes > _MAX_NAMED_BYTES:
+            self._codes, self._named = {}, {}
+            self._code_bytes = self._named_bytes = 0
         for _ in range(_ATTEMPTS):
-            began = ended = time.monotonic_ns()
-            try:
-                copies = pages.copies(_COPIES if is_running else 1)
-                ended = time.monotonic_ns()
-                chains = [self._chain(copy, state) for copy in copies]
-                chain, is_whole = _common_frames(chains if is_running else [first_chain, *chains])
-                task = self._running_task(copies[0], state)
-            except BadAddress:
-                chain, is_whole, task = [], False, 0
+            read, task = self._read_chains(state, is_running)
+            at, is_quick = (read.began + read.ended) // 2, read.ended - read.began < _MAX_READ_NS
+            agreed = read.chains[0] if len(set(read.chains)) == 1 else b""
+            if (named := self._named.get(agreed)) and is_quick and self._are_unchanged(named.codes):
+                return StackSnapshot(named.frames, task, at)
+            chain, is_whole = _common_frames(read.chains) if read.chains else ([], False)
             # A function's name is trusted only if it was the same before the copies as after them.
             addresses = {code for _, code, _ in chain}
             codes = self._unchanged_codes(addresses)
             are_all_named = len(codes) == len(addresses)
-            if (chain or is_whole) and are_all_named and ended - began < _MAX_READ_NS:
+            if (chain or is_whole) and are_all_named and is_quick:
                 break
             self._cache_codes(addresses - codes.keys())
         else:  # no attempt was clean, so the stack ends before its first unnamed frame
@@ -155,7 +146,20 @@ class Walker:
                 first_unnamed = [code in codes for _, code, _ in chain].index(False)
                 chain, is_whole = chain[:first_unnamed], False
         frames = self._name_frames(chain, codes)
-        return StackSnapshot(frames if is_whole else [*frames, TORN], task, (began + ended) // 2)
+        if agreed and is_whole:
+            self._named[agreed] = _NamedChain(frames, [self._codes[each] for each in addresses])
+            self._named_bytes += len(agreed)
+        return StackSnapshot(frames if is_whole else [*frames, TORN], task, at)
+
+    def _read_chains(self, state: int, is_running: bool) -> tuple[Chains, int]:
+        """Returns the chains that must agree, or none if it met a bad address; and the task."""
+        try:
+            read = self._memory.read_chains(self.python, state, _COPIES if is_running else 1)
+            if is_running:
+                del read.chains[0]  # which was read page by page, while the thread ran on
+            return read, self._running_task(read.context)
+        except BadAddress:
+            return Chains([], 0, now := time.monotonic_ns(), now), 0
 
     def _name_frames(self, chain: list[_RawFrame], codes: dict[int, Code | None]) -> list[Frame]:
         frames = [TOO_DEEP] if len(chain) > MAX_FRAMES else []
@@ -166,22 +170,9 @@ class Walker:
                 frames.append(code.frame(instruction & 0xFFFFFFFF))
         return frames
 
-    def _chain(self, pages: _Pages, state: int) -> list[_RawFrame]:
-        """Follows a thread's frames, up to one past the limit. Returns them outermost first."""
-        python, word = self.python, pages.word
-        holder = word(state + python.thread_link) if python.thread_link else state
-        frame = word(holder + python.thread_frame)
-        chain: list[_RawFrame] = []
-        while frame and len(chain) <= MAX_FRAMES:
-            code = word(frame + python.frame_code) & ~_CODE_TAG_MASK
-            chain.append((frame, code, word(frame + python.frame_instruction)))
-            frame = word(frame + python.frame_previous)
-        return chain[::-1]
-
-    def _running_task(self, pages: _Pages, state: int) -> int:
-        """Looks the thread's current context up in the client's task hints."""
+    def _running_task(self, context: int) -> int:
+        """Looks a thread's current context up in the client's task hints."""
         python = self.python
-        context = pages.word(state + python.context) if python.task_hints else 0
         if not context:
             return 0
         slot = python.task_hints + _HINT.size * (context >> 6 & 0xFFFF)
@@ -204,10 +195,14 @@ class Walker:
         return {address: each.code for address, each in cached.items()}
 
     def _are_unchanged(self, codes: list[_CachedCode]) -> bool:
-        with contextlib.suppress(BadAddress):
-            data = self._memory.read([region for each in codes for region in each.regions])
-            return data == b"".join(each.data for each in codes)
-        return False
+        regions = b"".join([each.regions for each in codes])
+        return self._still_holds(regions, b"".join([each.data for each in codes]))
+
+    def _still_holds(self, regions: bytes, data: bytes) -> bool:
+        try:
+            return self._memory.read_packed(regions) == data
+        except BadAddress:
+            return False
 
     def _cache_codes(self, addresses: set[int]) -> None:
         for address in addresses:
@@ -221,7 +216,8 @@ class Walker:
         python, memory = self.python, self._memory
         object_type = memory.read_int(address + _OBJECT_TYPE_OFFSET)
         if object_type != python.code_type:
-            return _CachedCode(None, [(address + _OBJECT_TYPE_OFFSET, 8)], _WORD.pack(object_type))
+            regions = pack([(address + _OBJECT_TYPE_OFFSET, 8)])
+            return _CachedCode(None, regions, _WORD.pack(object_type))
         field_regions = [
             (address + python.code_name, 8),
             (address + python.code_file, 8),
@@ -241,7 +237,7 @@ class Walker:
         table_start = table[:_COMPARED_TABLE_BYTES]
         return _CachedCode(
             Code(python, function, path, first_line, table),
-            [*field_regions, name_region, file_region, (table_address, len(table_start))],
+            pack([*field_regions, name_region, file_region, (table_address, len(table_start))]),
             fields + name + file + table_start,
         )
 
