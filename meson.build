@@ -107,6 +107,7 @@ python.extension_module(
 python.extension_module(
   '_layout',
   'profd/client/native/layout.c',
+  c_args: '-DPROFD_VERSION="@0@"'.format(meson.project_version()),
   include_directories: 'clients/c',
   install: true,
   subdir: 'profd/client',

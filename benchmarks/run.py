@@ -15,6 +15,7 @@ from benchmarks import (
     ranges,
     sampler,
     servers,
+    start_up,
     throughput,
     training,
 )
@@ -28,6 +29,7 @@ PARTS = {
     "summaries": throughput.measure_summaries,
     "forks": forks.measure,
     "idle": idle.measure,
+    "start_up": start_up.measure,
     "sampler": sampler.measure,
     "training": training.measure,
     "servers": servers.measure,

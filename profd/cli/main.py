@@ -1,17 +1,21 @@
 """profctl's entry point: runs the command, and turns an Error into one line and an exit code."""
 
 import argparse
+import atexit
 import difflib
+import gc
 import logging
 import os
 import shlex
 import sys
 from importlib import import_module
 
+from profd.cli import ONE_BLAS_THREAD
 from profd.cli.terminal import note
 from profd.errors import Error, NoDaemonError
 
 _MAX_SOCKETS_SUGGESTED = 5
+_GC_THRESHOLD = 50_000  # new objects between collections; at the default, imports cause hundreds
 
 # Each command's line in the overview.
 COMMANDS = {
@@ -90,6 +94,10 @@ def _set_up_warnings() -> None:
 def main() -> None:
     name, *words = sys.argv[1:] or [""]
     _set_up_warnings()
+    if name != "run":
+        os.environ |= ONE_BLAS_THREAD
+    gc.set_threshold(_GC_THRESHOLD)
+    atexit.register(gc.freeze)  # so that Python does not search every module for garbage at exit
     try:
         if name in COMMANDS:
             arguments = parse(name, words)

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from profd import config, control, protocol
+from profd.cli import ONE_BLAS_THREAD
 from profd.cli.during_run import printing_findings
 from profd.cli.terminal import note
 from profd.client.tools import other_nvtx_tool
@@ -118,6 +119,7 @@ def _finish_recording(
             note("the private daemon had been stopped, so samples and counters are missing there")
         signals.interrupt_on_request_to_end()
         try:
+            os.environ |= ONE_BLAS_THREAD  # only now, so that the command does not inherit it
             from profd.cli import after_run  # it loads NumPy, which should not delay the command
 
             after_run.report(socket, private, job, code, began, output)

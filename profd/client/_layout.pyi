@@ -6,6 +6,8 @@ native/task_hints.h.
 
 from typing import Final
 
+PROFD_VERSION: Final[str]  # from meson.build
+
 # `offsetof` and `sizeof` in bytes, by keys such as "slot.details" and "slot".
 OFFSETS: Final[dict[str, int]]
 SIZES: Final[dict[str, int]]

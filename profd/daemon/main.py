@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -150,6 +151,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
     _raise_descriptor_limit()
     heap.keep_freed_memory()
+    gc.freeze()  # the modules' objects, which every full collection would otherwise search
     try:
         _serve(_config_sources(arguments, unknown), arguments.private)
     except Error as error:

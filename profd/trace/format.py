@@ -12,19 +12,19 @@ The times in a manifest are ns from the file's base.
 import re
 import secrets
 from collections.abc import Iterator
-from importlib.metadata import version
 from typing import Any, BinaryIO, Generic, TypeVar, cast
 
 import msgspec
 from isal import isal_zlib
 
+from profd.client import _layout
 from profd.errors import Error
 from profd.events import Exit, Process
 
 FORMAT = 1  # the version that is written, and the latest that can be read
 GZIP_MAGIC = b"\x1f\x8b\x08"
 GZIP_WBITS = 31  # tells zlib to use gzip's header and checksum
-VERSION = version("profd")
+VERSION = _layout.PROFD_VERSION  # importlib.metadata would be slow to load
 _EVENTS_OPEN = b',"traceEvents":[\n'
 _COMMIT = b'{"ph":"M","name":"profd_commit","pid":0,"args":'
 _END = b'{"ph":"M","name":"profd_end","pid":0,"args":'

@@ -226,7 +226,8 @@ static PyObject *add_dict(PyObject *module, const char *name) {
 
 static bool fill_module(PyObject *module) {
     PyObject *offsets = add_dict(module, "OFFSETS");
-    return offsets && set_fields(offsets, add_dict(module, "SIZES")) &&
+    return offsets && PyModule_AddStringMacro(module, PROFD_VERSION) == 0 &&
+           set_fields(offsets, add_dict(module, "SIZES")) &&
            set_values(add_dict(module, "SETTING_BITS"), SETTING_BITS) &&
            set_values(add_dict(module, "LOSS_INDICES"), LOSS_INDICES) &&
            set_values(PyModule_GetDict(module), CONSTANTS);

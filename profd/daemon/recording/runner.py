@@ -82,10 +82,11 @@ class RecorderRunner:
             round_ended.set()
             if has_backlog:
                 continue
-            await anyio.sleep(_MIN_PERIOD)
-            until_rotation = self._recorder.next_rotation() - time.monotonic()
-            with anyio.move_on_after(min(_IDLE_PERIOD, until_rotation)):
+            ended_at = time.monotonic()
+            with anyio.move_on_after(min(_IDLE_PERIOD, self._recorder.next_rotation() - ended_at)):
                 await self._woken.wait()
+            if (too_soon := ended_at + _MIN_PERIOD - time.monotonic()) > 0:
+                await anyio.sleep(too_soon)
 
     async def call(self, method: Callable[..., T], *args: object) -> T:
         """Runs one of the recorder's methods on the recorder thread, and returns its result."""

@@ -21,3 +21,7 @@ eBPF: they are polled under either backend.
     interpreter.py  CPython's offsets and line tables, for both backends
     native.py       names native functions, through elf.py
 """
+
+from profd import client
+
+__path__ += client.built_folders(__name__)

@@ -3,3 +3,7 @@
 ring.py copies records out of the memory, records.py decodes them into batches, and ring_client.py
 keeps the read position.
 """
+
+from profd import client
+
+__path__ += client.built_folders(__name__)
