@@ -13,7 +13,7 @@ COMPILE_BPF = cd $(dir $(BPF)) && $(CURDIR)/$(ZIG) cc -target bpfel-freestanding
 	-Wall -Wextra -Werror -fdebug-compilation-dir=. -fno-ident -fno-unwind-tables \
 	-fno-asynchronous-unwind-tables -c $(notdir $(BPF)).c -o
 
-.PHONY: help demo test test-unit test-long test-slow test-torch-cuda test-torch-oldest test-sim sim-traces scorecard test-gpu gpu-kit lint bpf check-bpf bench soak clean
+.PHONY: help demo test test-unit test-long test-slow test-torch-cuda test-torch-oldest test-sim sim-traces scorecard test-gpu gpu-kit lint bpf check-bpf bench bench-sim soak clean
 
 help:  ## Show this list
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 17
@@ -73,6 +73,9 @@ check-bpf: .venv-bpf/.installed  ## Check that the eBPF object matches its sourc
 
 bench: $(VENV)/.dev  ## Measure profd beside its peers; ONLY=ranges picks one part
 	$(BIN)/python -m benchmarks.run $(ONLY)
+
+bench-sim: .venv-cuda/.dev  ## Measure a training step on the simulated GPU
+	.venv-cuda/bin/python -m benchmarks.run simulator
 
 soak: $(VENV)/.dev  ## Run 30 minutes of mixed load with faults; fails if the daemon grows
 	$(BIN)/python -m benchmarks.soak

@@ -15,6 +15,10 @@ from tests.support.host import BIN, until
 RATE = 99  # samples a second
 ROUNDS = 5  # the samplers take turns, so that a change in the machine's speed reaches them all
 SECONDS = 3  # of work in each turn
+DEEP_THREADS = 200
+DEEP_FRAMES = 100
+SETTLING = 25  # seconds, in which the sampler finds its rates
+BUDGET_SECONDS = 60  # so that each has one rotation, with its summary
 
 
 def _call(program, call):
@@ -44,6 +48,24 @@ def _py_spy(host, program, *flags):
     finally:
         spy.send_signal(signal.SIGINT)
         spy.wait()
+
+
+def measure_budget(host):
+    """All that sampling adds to the daemon's CPU, beside a program that is too costly to sample."""
+    daemon = host.daemon(sampler="off")
+    program = host.spawn(*command_of("sampled_threads", DEEP_THREADS, DEEP_FRAMES))
+    print("busy(10_000)", file=program.stdin, flush=True)
+    cpu = {}
+    for name in "off", "auto", "poll":
+        daemon.configure(sampler=name)
+        time.sleep(SETTLING)
+        before = cpu_seconds(daemon)
+        time.sleep(BUDGET_SECONDS)
+        cpu[name] = (cpu_seconds(daemon) - before) / BUDGET_SECONDS * 100
+        if sampler := name != "off" and daemon.status()["clients"][0]["sampler"]:
+            title = f"{sampler['backend']} adds, beside {DEEP_THREADS} threads"
+            show(title, cpu[name] - cpu["off"], "% core", at_most=5)
+            print(f"    {sampler['reason']}")
 
 
 def measure(host):
@@ -80,4 +102,4 @@ def measure(host):
     show("Rate that poll kept to", statistics.median(rates), "Hz")
     if "ebpf" in cpu:
         best = min(cpu["py-spy"], cpu["py-spy --nonblocking"])
-        show("py-spy's cheaper form against ebpf", best / cpu["ebpf"], "x", at_least=10)
+        show("py-spy's cheaper form against ebpf", best / cpu["ebpf"], "x", at_least=20)

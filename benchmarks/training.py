@@ -1,66 +1,68 @@
-"""What `profctl run --torch` adds to a training step, beside torch.profiler."""
+"""What recording adds to a training step, beside torch.profiler. It runs a job of the GPU kit."""
 
+import json
 import os
-import statistics
-import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks.report import show
-from tests.support.host import BIN
-from tests.support.traces import Trace
+from tests.simgpu.build import build
+from tests.simgpu.machine import Machine
 
-LOOP = Path(__file__).with_name("training_loop.py")
-# Two identical processes differ by a percent or two, mostly in how often malloc gives its heap back
-# and faults it in again. So there are many of each.
-RUNS = 16
-WARM_UP = 5  # steps of each run that do not count
-ROUNDS = 30  # steps of each run that do
-
-# The columns of a round.
-PLAIN = 0
-RECORDED = 1
-PROFILED = 2
+CHECKOUT = Path(__file__).parent.parent
+RUNS = int(os.environ.get("BENCH_ROUNDS", 12))
+ROUNDS = 20  # in each run
+# Without these, like processes differ by a percent or two in how often malloc gives its heap back.
+STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": 2**30, "MALLOC_MMAP_THRESHOLD_": 2**25}
+MODULE_CALLS = 2000  # in a step of the load `calls`
+MAX_SIMULATED_RUNS = 8  # the simulator takes 32 processes
 
 
-def _step(program, how="plain"):
-    print(how, file=program.stdin, flush=True)
-    return float(program.reached())
+def _step_times(host, load, runs, wrapper=(), env=None):
+    result = host.root / "result.json"
+    environment = {"GPU_KIT_RESULT": result, "PYTHONPATH": CHECKOUT / "tests", **STEADY_HEAP}
+    command = *wrapper, sys.executable, "-m", "gpu_kit.jobs.step_times", load, runs, ROUNDS
+    with (host.root / "errors").open("w+") as errors:
+        code = host.spawn(*command, env=environment | (env or {}), stderr=errors).wait()
+        errors.seek(0)
+        assert code == 0, errors.read()[-2000:]
+    return json.loads(result.read_text())
 
 
-def _one_run(host):
-    """Three processes take steps in turn on one core, so that a change of speed reaches all."""
-    loop = ["taskset", "--cpu-list", min(os.sched_getaffinity(0)), sys.executable, LOOP]
-    quiet = {"stderr": subprocess.DEVNULL}
-    plain, profiled = host.spawn(*loop, **quiet), host.spawn(*loop, **quiet)
-    recorded = host.spawn(BIN / "profctl", "run", "--torch", "--", *loop, **quiet)
-    rounds = [
-        (_step(plain), _step(recorded), _step(profiled, "profiler"))
-        for _ in range(WARM_UP + ROUNDS)
-    ]
-    for program in plain, recorded, profiled:
-        program.communicate()
-    return rounds[WARM_UP:]
+def _show(title, result):
+    show(title, result["step_ms"], "ms")
+    for way, percent in result["added"].items():
+        show(f"  {way} adds", percent, "%", at_most=1 if way == "auto" else None)
+        show("    standard error", result["errors"][way], "%")
 
 
-def _percent_added(rounds, column):
-    return statistics.median((each[column] / each[PLAIN] - 1) * 100 for each in rounds)
+def _check(host, daemon):
+    assert daemon.status()["lost"] == {} and "with PyTorch" not in daemon.log
+    assert host.rows("stats", "--name", ".0"), "no layer was recorded"
 
 
 def measure(host):
     daemon = host.daemon()
-    runs = [_one_run(host) for _ in range(RUNS)]
-    rounds = [each for run in runs for each in run]
-    daemon.stop()
-    trace = Trace(*host.files())
-    steps = RUNS * (WARM_UP + ROUNDS)
-    assert len(trace.ranges("GPT2LMHeadModel.backward")) == steps and trace.lost() == {}
-    low, _, high = statistics.quantiles(_percent_added(run, RECORDED) for run in runs)
-    step = statistics.median(each[PLAIN] for each in rounds)
-    show("A step of GPT-2, unrecorded", step * 1e3, "ms")
-    show("  ranges in each", len(trace.ranges()) // steps, "")
-    show("  profctl run --torch adds", _percent_added(rounds, RECORDED), "%", at_most=3)
-    show("    a quarter of the processes see less than", low, "%")
-    show("    a quarter see more than", high, "%")
-    theirs = _percent_added(rounds, PROFILED)
-    show("  torch.profiler adds, before it processes or saves anything", theirs, "%")
+    one_core = "taskset", "--cpu-list", min(os.sched_getaffinity(0))
+    _show("A step of GPT-2 on a CPU", _step_times(host, "gpt2", RUNS, one_core))
+    calls = _step_times(host, "calls", RUNS, one_core)
+    call_ns = calls["step_ms"] * 1e6 / MODULE_CALLS
+    show("A call of an empty module", call_ns, "ns")
+    show("  auto adds", call_ns * calls["added"]["auto"] / 100, "ns", at_most=100)
+    show("    standard error", call_ns * calls["errors"]["auto"] / 100, "ns")
+    show("  all layers adds", call_ns * calls["added"]["all layers"] / 100, "ns")
+    _check(host, daemon)
+
+
+def measure_on_simulator(host):
+    if version("torch").endswith("+cpu"):
+        print("  not measured: it needs the CUDA build. Run `make bench-sim`")
+        return
+    simulator, daemon = build(host.root / "simulator"), host.daemon()
+    for load, kernel_us in ("gpu_bound", 200), ("launch_bound", 2):
+        environment = Machine(simulator, host.root / load).environment
+        environment |= {"SIMGPU_KERNEL_US": kernel_us}
+        result = _step_times(host, load, min(RUNS, MAX_SIMULATED_RUNS), env=environment)
+        _show(f"A step on the simulated GPU: {load}", result)
+    _check(host, daemon)

@@ -1,7 +1,9 @@
-"""Five threads, 30 frames deep, for a sampler to read. It evaluates each line of stdin.
+"""Threads for a sampler to read. It evaluates each line of stdin.
 
-In `busy(seconds)` one thread always has work, and four wake 20 times a second. A machine's speed
-drifts by far more than a sampler costs, so `watch(seconds)` measures the slowdown directly: it
+There are five, 30 frames deep, unless the arguments give those two numbers.
+
+In `busy(seconds)` one thread always has work, and the rest wake 20 times a second. A machine's
+speed drifts by far more than a sampler costs, so `watch(seconds)` measures the slowdown itself: it
 reads the clock in a loop, and adds up the gaps.
 """
 
@@ -9,6 +11,7 @@ import asyncio  # noqa: F401 (real programs have it loaded, and profd then watch
 import json
 import re
 import statistics
+import sys
 import threading
 import time
 
@@ -71,6 +74,7 @@ def main():
 
 is_busy = threading.Event()
 profd.mark("start")
-for _ in range(4):
-    threading.Thread(target=nested, args=(25, helper), daemon=True).start()
-nested(25, main)
+threads, depth = map(int, sys.argv[1:] or (5, 30))
+for _ in range(threads - 1):
+    threading.Thread(target=nested, args=(depth - 5, helper), daemon=True).start()
+nested(depth - 5, main)

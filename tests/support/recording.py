@@ -61,14 +61,16 @@ class Range:
     parent: "Range | None" = None
     ending: Ending = Ending.FINISHED
     id: int = field(default_factory=lambda: next(_ids))
+    domain: str = ""
 
     @property
     def scope(self):
         return (*self.parent.scope, self.name) if self.parent else (self.name,)
 
     def event(self):
+        label = Label(self.name, self.category, self.domain)
         return Event(
-            *(Kind.RANGE, Label(self.name, self.category), self.start, self.end, self.track),
+            *(Kind.RANGE, label, self.start, self.end, self.track),
             *(Details(json_members(self.args)), self.id, self.tid or self.process.pid, self.task),
             len(self.scope) - 1,
         )

@@ -12,11 +12,20 @@ from profd.trace.flame_chart import FlameChart
 MS = 10**6  # in ns
 
 
+def run(schedule, seconds, share, poll_cost=0.0, ebpf_demand=0.0):
+    """Polls it when it is due, wanting every 0.1 s. Returns the share of a core that was used."""
+    began, used = schedule.due, 0
+    while (now := schedule.due) < began + seconds:
+        for_ebpf = ebpf_demand * schedule.ebpf_fraction * schedule.interval
+        schedule.charge(poll_cost, for_ebpf)
+        schedule.note_poll(now, wanted=0.1, share=share, dither=1)
+        used += poll_cost + for_ebpf
+    return used / (now - began)
+
+
 def schedule_with(demand):
     """The schedule of a client that needs this share of a core to be polled every 0.1 s."""
-    schedule = Schedule(0)
-    for _ in range(200):
-        schedule.note_look(0, cost=demand / 10, wanted=0.1, share=1, dither=1)
+    run(schedule := Schedule(0), 60, share=1, poll_cost=demand / 10)
     return schedule
 
 
@@ -31,9 +40,23 @@ def test_clients_within_the_budget_get_all_that_they_need():
 
 def test_a_client_over_its_share_is_polled_less_often():
     schedule = schedule_with(0.5)
-    schedule.note_look(0, cost=0.05, wanted=0.1, share=0.02, dither=1)
+    assert run(schedule, 100, share=0.02, poll_cost=0.05) == pytest.approx(0.02)
     assert schedule.is_slowed
-    assert schedule.due == pytest.approx(2.5)
+    assert schedule.interval == pytest.approx(2.5)
+
+
+@pytest.mark.parametrize(("poll_cost", "ebpf_demand"), [(0.0001, 0.3), (0.05, 0.3), (0.05, 0.02)])
+def test_polls_and_ebpf_keep_to_one_share_together(poll_cost, ebpf_demand):
+    run(schedule := Schedule(0), 30, 0.05, poll_cost, ebpf_demand)
+    assert run(schedule, 100, 0.05, poll_cost, ebpf_demand) == pytest.approx(0.05, rel=0.1)
+    assert (schedule.ebpf_fraction < 1) == (ebpf_demand > 0.025)
+
+
+def test_ebpf_gets_its_rate_back_when_the_program_calms_down():
+    run(schedule := Schedule(0), 30, 0.05, ebpf_demand=0.5)
+    assert schedule.ebpf_fraction < 0.15
+    run(schedule, 30, 0.05, ebpf_demand=0.01)
+    assert schedule.ebpf_fraction == 1
 
 
 def test_a_function_is_not_drawn_across_the_time_for_which_its_thread_waited():

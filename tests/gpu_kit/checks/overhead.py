@@ -1,37 +1,36 @@
-"""Compares the time of a step with and without profd, in runs that alternate."""
+"""Compares the time of a step without profd, with it, and under torch.profiler."""
 
-from statistics import median
+import os
+from contextlib import closing
+from pathlib import Path
 
-PAIRS = 3
-MAX_RATIO = 1.03  # for the GPU-bound model
+from profd.launch.private_daemon import PrivateDaemon
+
+from ..trace import Trace
+
+RUNS = 3
+ROUNDS = 6
+MAX_PERCENT = 1  # that `auto` may add to a GPU-bound step, beyond twice the standard error
 
 
-def _compare(pairs, model):
-    ratios = [recorded[model] / plain[model] for plain, recorded in pairs]
-    plain_ms, recorded_ms = (
-        median(run[model] for run in runs) for runs in zip(*pairs, strict=True)
+def _describe(result):
+    added = (
+        f"{way} adds {percent:.1f}% ± {result['errors'][way]:.1f}"
+        for way, percent in result["added"].items()
     )
-    return median(ratios), (
-        f"{plain_ms:.2f} ms a step without profd, {recorded_ms:.2f} with; "
-        f"ratio {median(ratios):.3f}, from {min(ratios):.3f} to {max(ratios):.3f}"
-    )
-
-
-def _run(check, number, with_profd):
-    if not with_profd:
-        return check.run_plain(f"plain-{number}", "step_times")
-    result, trace = check.run_recorded(f"recorded-{number}", "step_times")
-    if not trace.ranges("gpu_time", "step"):
-        check.expect(False, f"profd timed no step in run {number}")
-    return result
+    return f"{result['step_ms']:.2f} ms a step; {', '.join(added)}"
 
 
 def run(check):
-    pairs = []
-    for number in range(1, PAIRS + 1):
-        order = (False, True) if number % 2 else (True, False)  # so that a drift favours neither
-        runs = {with_profd: _run(check, number, with_profd) for with_profd in order}
-        pairs.append((runs[False], runs[True]))
-    ratio, text = _compare(pairs, "large")
-    check.expect(ratio <= MAX_RATIO, f"GPU-bound model: {text}")
-    check.note(f"tiny model, the worst case: {_compare(pairs, 'small')[1]}")
+    traces = Path("traces").absolute()
+    with closing(PrivateDaemon({"output_dir": traces})) as daemon:
+        os.environ["PROFD_SOCKET"] = str(daemon.socket)
+        gpu_bound, launch_bound = (
+            check.run_plain(load, "step_times", load, RUNS, ROUNDS)
+            for load in ("gpu_bound", "launch_bound")
+        )
+    if not Trace(sorted(traces.rglob("*.json.gz"))).ranges("gpu_time", "step"):
+        check.expect(False, "profd timed no step")
+    is_cheap = gpu_bound["added"]["auto"] <= MAX_PERCENT + 2 * gpu_bound["errors"]["auto"]
+    check.expect(is_cheap, f"GPU-bound model: {_describe(gpu_bound)}")
+    check.note(f"launch-bound model: {_describe(launch_bound)}")

@@ -20,6 +20,8 @@ class Size(NamedTuple):
 LARGE = Size(rows=16384, width=2048, blocks=6)
 # Its kernels take microseconds, so the CPU sets the pace.
 SMALL = Size(rows=256, width=256, blocks=2)
+# The same, with as many layers as a real model: 148 calls of modules.
+DEEP = Size(rows=256, width=256, blocks=24)
 
 
 class Block(nn.Module):
