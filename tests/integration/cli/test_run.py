@@ -66,6 +66,13 @@ class TestKilledCommand:
         assert f"{line}: time.sleep(2) or os" in errors
 
 
+def test_a_brief_command_is_analysed_if_it_or_its_child_has_failed(host, shared_daemon):
+    child = "import subprocess, sys; subprocess.run([sys.executable, '-c', '1 / 0'])"
+    for code, program in (1, "1 / 0"), (0, child):
+        errors = host.profctl("run", "--", sys.executable, "-c", program, code=code).stderr
+        assert "for more: profctl report" in errors
+
+
 def test_the_summary_of_a_healthy_command_has_its_ranges_and_no_findings(host, shared_daemon):
     errors = host.profctl("run", *python(host, "analysis/single_range", "x")).stderr
     assert "TOTAL" in errors
