@@ -9,6 +9,11 @@ from tests.support.host import BIN
 
 ROUNDS = 9
 COMMAND = sys.executable, "-c", "pass"
+WITH_A_RANGE = (
+    sys.executable,
+    "-c",
+    "import profd\nwith profd.range('x'): pass",
+)
 
 
 def _cpu(host, *command):
@@ -17,10 +22,13 @@ def _cpu(host, *command):
 
 
 def measure(host):
-    run = BIN / "profctl", "run", "--", *COMMAND
+    run = BIN / "profctl", "run", "--"
     show("python -c pass", _cpu(host, *COMMAND), "s")
-    show("  under profctl run, with a private daemon", _cpu(host, *run), "s")
+    show("  under profctl run, with a private daemon", _cpu(host, *run, *COMMAND), "s")
     daemon = host.daemon()
     before = cpu_seconds(daemon)
-    show("  under profctl run, with a running daemon", _cpu(host, *run), "s")
+    show("  under profctl run, with a running daemon", _cpu(host, *run, *COMMAND), "s")
     show("    that daemon's part, in addition", (cpu_seconds(daemon) - before) / ROUNDS, "s")
+    show(
+        "One range, under profctl run, with a running daemon", _cpu(host, *run, *WITH_A_RANGE), "s"
+    )

@@ -6,6 +6,7 @@ Python object for each. Times are ns of CLOCK_MONOTONIC.
 
 import signal
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum
 from typing import Any, NamedTuple
@@ -194,6 +195,7 @@ class Batch:
     rotation_boundary: int = 0  # a range's time before this is in an earlier file
     lost: dict[str, int] = field(default_factory=dict)  # by cause, as its marks report it
     call_sites: dict[int, Stack] = field(default_factory=dict)  # by index into `labels`
+    on_written: Callable[[float], None] | None = None  # gets the CPU seconds that writing it took
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -15,7 +15,7 @@ from profd.kernels.loading import has_kernels
 from profd.summaries.engine import QueryEngine
 from profd.summaries.names import OTHER_NAMES, Name, unnumbered
 from profd.summaries.reading.query import Query
-from profd.summaries.reading.sampled_layers import Sampling
+from profd.summaries.reading.sampled_layers import Sampling, without_layers
 from profd.summaries.reading.scopes import by_name, regroup
 from profd.summaries.timing import Timing
 
@@ -176,7 +176,10 @@ def diff(before: QueryEngine, after: QueryEngine, name: str | None = None) -> Di
     pattern = name_pattern(name)
     query = Query(wanted=pattern) if pattern else QUERY
     summaries = [each.summarize(query) for each in (before, after)]
-    a, b = (by_name(regroup(each.all_scopes.items(), unnumbered)) for each in summaries)
+    sampling_a, sampling_b = (each.all_sampling for each in summaries)
+    incomparable = sampling_a.never_recorded | sampling_b.never_recorded
+    scopes = [without_layers(each.all_scopes, incomparable) for each in summaries]
+    a, b = (by_name(regroup(each.items(), unnumbered)) for each in scopes)
     totals = {n: max(side[n].total for side in (a, b) if n in side) for n in [*a, *b]}
     # One range around the whole program would make all the others look small.
     repeated = [(n, t) for side in (a, b) for n, t in side.items() if t.count >= MIN_CALLS]
@@ -188,13 +191,12 @@ def diff(before: QueryEngine, after: QueryEngine, name: str | None = None) -> Di
     matters = {
         name for name, time in totals.items() if time >= _MIN_SHARE * largest[_is_kernel(name)]
     }
-    sampling_a, sampling_b = (each.all_sampling for each in summaries)
     margin = _layers_margin(sampling_a, sampling_b)
     # A layer's own calls are all recorded alike. Only the ranges around a model's differ.
     holders = {
         outer._replace(op="")
-        for summary in summaries
-        for scope in summary.all_scopes
+        for side in scopes
+        for scope in side
         if scope[-1]._replace(op="") in sampling_a.names | sampling_b.names
         for outer in (Name(*STEP), *scope)
     }

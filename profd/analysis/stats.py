@@ -15,6 +15,7 @@ from profd.diagnosis.account import ALL_PHASES, account
 from profd.diagnosis.job import QUERY, Job, jobs_in
 from profd.errors import UsageError
 from profd.events import RESERVED_ARGS, STEP
+from profd.evidence import WITHOUT_LAYERS
 from profd.gpu_names import CUDA_CALL, ON_A_STREAM
 from profd.summaries.engine import QueryEngine
 from profd.summaries.names import Name, unnumbered
@@ -158,9 +159,14 @@ def _row_with_steps(name: Name, timing: Timing, steps: int) -> Row:
     }
 
 
-def sampling_note(rows: Iterable[Row]) -> str | None:
+def sampling_note(rows: list[Row]) -> str | None:
     """What to say below a table in which `layer_period` left out some calls."""
     sampled = [row for row in rows if row.get("recorded", math.inf) < (row.get("count") or 0)]
+    if not sampled and any(row.get("domain") == WITHOUT_LAYERS for row in rows):
+        return (
+            "layers were sampled (layer_period), and none of these calls has them; `profctl start "
+            "--steps 5` records some"
+        )
     if not sampled:
         return None
     share = sum(row["recorded"] for row in sampled) / sum(row["count"] for row in sampled)

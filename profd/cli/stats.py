@@ -193,7 +193,7 @@ def _columns(rows: list[Row], by: str, is_narrow: bool, sorted_by: str) -> _Colu
     columns["COUNT"] = _count_cell
     if "value" in rows[0]:
         return columns | _time_columns("total", "mean", *spread) | {"NAME AND VALUE": _title}
-    if sampling_note(rows) and any(row["per_step_ms"] for row in rows):
+    if sampling_note(rows) and any(row.get("per_step_ms") for row in rows):
         columns["PER STEP"] = lambda row: milliseconds(row["per_step_ms"])
     columns |= _time_columns("total", "self", "mean", *spread)
     if any(row.get("kernel_ms") for row in rows):

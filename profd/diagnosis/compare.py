@@ -184,12 +184,11 @@ class Comparison:
             Kind.THREAD, "thread", min(found[1], waiting[0] - waiting[1]), text, found[0]
         )
 
-    @property
+    @cached_property
     def _ranges(self) -> tuple[dict[Name, Timing], dict[Name, Timing]]:
-        """Layers can be compared only if `layer_period` left some on both sides."""
-        if self.bad.sampling.lacks_layers or self.good.sampling.lacks_layers:
-            return self.bad.ranges_without_layers, self.good.ranges_without_layers
-        return self.bad.ranges, self.good.ranges
+        """A model's layers can be compared only if `layer_period` left some on both sides."""
+        names = self.bad.sampling.never_recorded | self.good.sampling.never_recorded
+        return self.bad.ranges_without_layers(names), self.good.ranges_without_layers(names)
 
     @property
     def may_be_the_layers(self) -> bool:

@@ -102,9 +102,9 @@ class Period:
         """Those of the whole window."""
         return self._inner_ranges(self.detail.all_scopes)
 
-    @cached_property
-    def ranges_without_layers(self) -> dict[Name, Timing]:
-        return self._inner_ranges(without_layers(self.detail.all_scopes))
+    def ranges_without_layers(self, names: set[Name]) -> dict[Name, Timing]:
+        """The same, as if the calls with these names never had their layers."""
+        return self._inner_ranges(without_layers(self.detail.all_scopes, names))
 
     def _inner_ranges(self, scopes: Scopes) -> dict[Name, Timing]:
         """The step itself explains nothing, nor does a range around it."""

@@ -4,7 +4,7 @@ To add a source, subclass DataSource, override the methods that it needs, and ad
 sources in profd/daemon/service.py.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
@@ -46,7 +46,6 @@ class ProgramEvents(NamedTuple):
     program: TracedProgram  # one that was given to `follow`; it may have ended since
     batch: Batch
     lost: dict[Loss, int]
-    on_written: Callable[[float], None]  # gets the CPU seconds that writing the batch took
 
 
 class DataSource:

@@ -79,6 +79,11 @@ class Gauges:
         if missing := [label.name for label in labels if self.forget(label)]:
             self.mark(Label("no reading", "gap"), at, {"counters": missing, "reason": reason})
 
+    @property
+    def has_marks(self) -> bool:
+        """Whether `changes` would return any."""
+        return bool(self._marks)
+
     def values(self) -> dict[Label, float]:
         with self._lock:
             return {label: value for label, (value, _) in self._values.items()}

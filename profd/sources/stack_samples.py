@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TypeVar, cast
 from weakref import WeakKeyDictionary
 
@@ -85,5 +84,5 @@ class StackSamples(DataSource):
                 # A thread that goes on waiting keeps its stack from before the setting changed.
                 batch = replace(batch, details=list(map(_without_source_code, batch.details)))
             lost = {Loss.samples_full: report.lost} if report.lost else {}
-            taken.append(ProgramEvents(program, batch, lost, partial(self.sampler.charge, program)))
+            taken.append(ProgramEvents(program, replace(batch, on_written=report.on_written), lost))
         return taken

@@ -45,6 +45,7 @@ FIELDS = {
         "paused": (288, 8),
         "settings": (296, 8),
         "parent_pid": (304, 8),
+        "capture": (312, 8),
         "lost_reported": (320, 64),
     },
     "thread_entry": {"tid": (0, 4), "name": (4, 60)},

@@ -10,13 +10,20 @@ from profd.stacks import Frame, Sample, Stack, ThreadState
 from profd.trace.flame_chart import FlameChart
 
 MS = 10**6  # in ns
+RATE = 100  # at which eBPF is wanted
 
 
-def run(schedule, seconds, share, poll_cost=0.0, ebpf_demand=0.0):
+def new_schedule():
+    schedule = Schedule(0)
+    schedule.set_ebpf_rate(RATE, schedule.due)
+    return schedule
+
+
+def run(schedule, seconds, share, poll_cost=0.0, ebpf_demand=0.0, fixed_demand=0.0):
     """Polls it when it is due, wanting every 0.1 s. Returns the share of a core that was used."""
     began, used = schedule.due, 0
     while (now := schedule.due) < began + seconds:
-        for_ebpf = ebpf_demand * schedule.ebpf_fraction * schedule.interval
+        for_ebpf = (ebpf_demand * schedule.ebpf_rate / RATE + fixed_demand) * schedule.interval
         schedule.charge(poll_cost, for_ebpf)
         schedule.note_poll(now, wanted=0.1, share=share, dither=1)
         used += poll_cost + for_ebpf
@@ -25,7 +32,7 @@ def run(schedule, seconds, share, poll_cost=0.0, ebpf_demand=0.0):
 
 def schedule_with(demand):
     """The schedule of a client that needs this share of a core to be polled every 0.1 s."""
-    run(schedule := Schedule(0), 60, share=1, poll_cost=demand / 10)
+    run(schedule := new_schedule(), 60, share=1, poll_cost=demand / 10)
     return schedule
 
 
@@ -47,16 +54,17 @@ def test_a_client_over_its_share_is_polled_less_often():
 
 @pytest.mark.parametrize(("poll_cost", "ebpf_demand"), [(0.0001, 0.3), (0.05, 0.3), (0.05, 0.02)])
 def test_polls_and_ebpf_keep_to_one_share_together(poll_cost, ebpf_demand):
-    run(schedule := Schedule(0), 30, 0.05, poll_cost, ebpf_demand)
-    assert run(schedule, 100, 0.05, poll_cost, ebpf_demand) == pytest.approx(0.05, rel=0.1)
-    assert (schedule.ebpf_fraction < 1) == (ebpf_demand > 0.025)
+    run(schedule := new_schedule(), 30, 0.05, poll_cost, ebpf_demand)
+    # eBPF is not attached anew for a small gain, so some of the share may stay unused.
+    assert 0.05 / 1.5 < run(schedule, 100, 0.05, poll_cost, ebpf_demand) < 0.055
+    assert (schedule.ebpf_rate < RATE) == (ebpf_demand > 0.025)
 
 
 def test_ebpf_gets_its_rate_back_when_the_program_calms_down():
-    run(schedule := Schedule(0), 30, 0.05, ebpf_demand=0.5)
-    assert schedule.ebpf_fraction < 0.15
+    run(schedule := new_schedule(), 3600, 0.05, fixed_demand=0.1)
+    assert schedule.ebpf_rate == 1
     run(schedule, 30, 0.05, ebpf_demand=0.01)
-    assert schedule.ebpf_fraction == 1
+    assert schedule.ebpf_rate == RATE
 
 
 def test_a_function_is_not_drawn_across_the_time_for_which_its_thread_waited():

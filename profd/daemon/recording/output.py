@@ -24,7 +24,6 @@ from profd.trace.writer import TraceWriter
 log = logging.getLogger(__name__)
 
 OnLoss = Callable[[Process, Loss, int], None]
-OnWritten = Callable[[float], None]  # gets the CPU seconds that writing a batch took
 # Flow ends, stacks and threads, which stay in memory until a file is finished.
 _MAX_PENDING = 50_000
 _MIN_ROOM = 1000  # bytes; a file with less room than this, or than 1% of its size, is full
@@ -70,19 +69,9 @@ class FileOutput:
             or self._file[1].pending_count > _MAX_PENDING
         )
 
-    def append(
-        self,
-        batches: list[Batch],
-        cursors: dict[str, Cursor],
-        config: Config,
-        charged: dict[int, OnWritten],
-    ) -> bool:
-        """Writes batches, and returns whether that worked. If not, they are counted as lost.
-
-        `charged` says whom to tell what some of them cost, by the batch's id().
-        """
-        callbacks = [charged.get(id(batch)) for batch in batches]
-        costs = []  # each batch's callback, its time in the encoder, and its bytes
+    def append(self, batches: list[Batch], cursors: dict[str, Cursor], config: Config) -> bool:
+        """Writes batches, and returns whether that worked. If not, they are counted as lost."""
+        costs = []  # each batch, its CPU seconds in the encoder, and its bytes
         try:
             if not self._file:
                 writer = self._storage.begin(self._owner, config)
@@ -91,10 +80,10 @@ class FileOutput:
             manifest = Manifest(cursors=cursors)
             parts = []
             batches = [self._drop_too_old(batch, encoder.base) for batch in batches]
-            for batch, on_written in zip(batches, callbacks, strict=True):
+            for batch in filter(len, batches):
                 began = time.thread_time()
-                texts = encoder.encode(batch, manifest) if len(batch) else []
-                costs.append((on_written, time.thread_time() - began, sum(map(len, texts))))
+                texts = encoder.encode(batch, manifest)
+                costs.append((batch, time.thread_time() - began, sum(map(len, texts))))
                 parts += texts
             began = time.thread_time()
             writer.append(parts, manifest)
@@ -110,9 +99,9 @@ class FileOutput:
             return False
         self._storage.summarizer.add(self._summary, batches)
         per_byte = (time.thread_time() - began) / max(sum(size for _, _, size in costs), 1)
-        for on_written, seconds, size in costs:
-            if on_written:
-                on_written(seconds + size * per_byte)
+        for batch, seconds, size in costs:
+            if batch.on_written:
+                batch.on_written(seconds + size * per_byte)
         if self._failure_is_logged:
             log.info("writing traces again")
         self.failure = None

@@ -14,7 +14,7 @@ from profd.daemon.ingest.client import Client, count_fitting
 from profd.daemon.observers.observer import BatchObserver
 from profd.daemon.peers import Owner
 from profd.daemon.recording.losses import Losses
-from profd.daemon.recording.output import Buffer, FileOutput, OnWritten
+from profd.daemon.recording.output import Buffer, FileOutput
 from profd.daemon.recording.storage import Storage
 from profd.events import Batch
 from profd.sources.gauges import Gauges
@@ -41,7 +41,7 @@ class Pipeline:
         self.period_began = time.monotonic()
         self._source_gauges = source_gauges
         self._observers = observers
-        self._queued: list[tuple[Batch, OnWritten | None]] = []  # from data sources
+        self._queued: list[Batch] = []  # from data sources
         self._buffer = Buffer(losses.add)  # takes the file's place while continuous_dump is off
         self._next_file_begins = time.monotonic_ns()  # nothing is left to write from before this
         self._snapshot_at = 0
@@ -64,18 +64,17 @@ class Pipeline:
         for client in self.clients:
             client.snapshot_head()
 
-    def enqueue(self, batch: Batch, on_written: OnWritten | None = None) -> None:
+    def enqueue(self, batch: Batch) -> None:
         """Adds a data source's events to the next chunk."""
         if len(batch):
-            self._queued.append((replace(batch, rotation_boundary=self._rotated_at), on_written))
+            self._queued.append(replace(batch, rotation_boundary=self._rotated_at))
 
     def advance(self, config: Config, counters: list[Batch], background: list[Batch]) -> None:
         """Reads one chunk from the clients, and writes it along with the sources' events.
 
         The counters in `background` are not worth a file: they are written only if one is open.
         """
-        batches = self._clip_to_file(counters) + [batch for batch, _ in self._queued]
-        charged = {id(batch): on_written for batch, on_written in self._queued if on_written}
+        batches = self._clip_to_file(counters) + self._queued
         self._queued = []
         background = self._clip_to_file(background)
         budget = self._budget_per_client(config)
@@ -96,7 +95,7 @@ class Pipeline:
             batches += events + self._clip_to_file(client.gauges.changes())
 
         if config.continuous_dump:
-            self._write(batches, background, cursors, config, charged=charged)
+            self._write(batches, background, cursors, config)
         else:
             self._buffer.append(batches + background, config.buffer_size)
         for client in to_commit:
@@ -154,7 +153,6 @@ class Pipeline:
         cursors: dict[str, Cursor],
         config: Config,
         even_if_empty: bool = False,
-        charged: dict[int, OnWritten] | None = None,
     ) -> None:
         loss_marks = self.losses.take_marks()
         if not (batches or loss_marks or even_if_empty or (background and self.output.is_open)):
@@ -163,7 +161,7 @@ class Pipeline:
             return
         initial = [] if self.output.is_open else self._initial_counters()
         batches = initial + batches + background + loss_marks
-        if batches and not self.output.append(batches, cursors, config, charged or {}):
+        if batches and not self.output.append(batches, cursors, config):
             self.losses.put_back(loss_marks)
 
     def _initial_counters(self) -> list[Batch]:

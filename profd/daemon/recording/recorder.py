@@ -26,6 +26,7 @@ from profd.sources.gauges import Gauges
 from profd.trace.folder import host_name
 
 _MAX_PAST_OWNERS = 1024  # whose losses are kept apart; containers come and go without end
+_MAX_QUIET_ROUND = 0.1  # seconds; a sync that is due sooner may fall within this round
 _RESCAN_PERIOD = 60.0  # seconds between scans of the folder, for files that others add or delete
 
 
@@ -294,10 +295,10 @@ class Recorder:
     def _take_from_sources(self) -> None:
         """Queues the sources' events about programs in the pipelines of those programs' owners."""
         for source in self._sources:
-            for traced, batch, lost, on_written in source.take():
+            for traced, batch, lost in source.take():
                 program = cast(ClientProgram, traced)
                 pipeline = self._pipeline(program.owner)
-                pipeline.enqueue(batch, on_written)
+                pipeline.enqueue(batch)
                 for cause, count in lost.items():
                     program.lost[cause] += count
                     pipeline.losses.add(batch.process, cause, count)
@@ -307,9 +308,11 @@ class Recorder:
 
         Writing them is most of an idle daemon's work, and costs about the same for many as for few.
         """
-        return not self.storage.is_sync_due and all(
-            pipeline.output.is_open and not pipeline.has_backlog
-            for pipeline in self.pipelines.values()
+        pipelines = self.pipelines.values()
+        return (
+            self.storage.seconds_until_sync > _MAX_QUIET_ROUND
+            and all(each.output.is_open and not each.has_backlog for each in pipelines)
+            and not any(gauges.has_marks for gauges in self._gauges_for(self._daemon_owner))
         )
 
     def _advance(self, flushing: list[Pipeline], is_rotating: bool = False) -> None:

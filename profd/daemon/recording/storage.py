@@ -187,12 +187,12 @@ class Storage:
         return bool(paths)
 
     @property
-    def is_sync_due(self) -> bool:
-        return time.monotonic() >= self._next_sync
+    def seconds_until_sync(self) -> float:
+        return self._next_sync - time.monotonic()
 
     def sync_open_files(self, writers: list[TraceWriter]) -> None:
         """Every few seconds, has what was written so far saved from a power cut. Never waits."""
-        if writers and self.is_sync_due and self.disk_sync.is_idle:
+        if writers and self.seconds_until_sync <= 0 and self.disk_sync.is_idle:
             self._next_sync = time.monotonic() + SYNC_PERIOD
             files = [writer.path for writer in writers]
             folders = {file.parent for file in files}

@@ -148,10 +148,16 @@ def own_spikes(job: Job, pid: int) -> list[Iteration]:
         step
         for step in detect.spikes(loop)
         if not (is_over and step.start == loop.last.start)
-        and not 0 < detect.excess_of(step) <= job.sampling.step_cost
+        and not _may_be_its_layers(job, pid, step)
         and not _was_capturing(job, step.start, step.end)
         and not _waited_for_its_gpu(job, pid, step)
     ]
+
+
+def _may_be_its_layers(job: Job, pid: int, step: Iteration) -> bool:
+    """Whether it may be slow only since its layers were recorded, and most steps' were not."""
+    is_explained = detect.excess_of(step) <= job.sampling.step_cost
+    return is_explained and not Period.of_step(job, pid, step).sampling
 
 
 def _was_capturing(job: Job, start: int, end: int) -> bool:

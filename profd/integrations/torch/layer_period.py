@@ -1,7 +1,7 @@
 """Chooses the steps in which layers are recorded, by the setting `layer_period`.
 
-A program with no steps, such as a server, has each model's calls chosen in the same way. Here a
-"turn" is one step or one such call. Times are ns.
+A program with no steps, such as a server, has each model's calls chosen in the same way. An
+iteration here is one step or one such call. Times are ns.
 """
 
 import math
@@ -18,24 +18,25 @@ from profd.integrations.torch import _layers
 
 _IS_PROFD_WRAPPER = True  # stacks and call sites skip this file's frames
 
-_FIRST_TURNS = 10  # always have layers, so that a short run has enough to compare
+_FIRST_ITERATIONS = 10  # always have layers, so that a short run has enough to compare
 _MAX_AUTO_PERIOD = 1000
-_BUDGET = 0.0025  # of a turn's time, for `auto`; half of what it promises, as it only estimates
+_BUDGET = 0.0025  # of the time, for `auto`; half of what it promises, as it only estimates
 # The whole cost of layers, over the part that can be timed. The rest is autograd's calling and
 # freeing of hooks, and the program's own cache misses afterwards.
-_COST_FACTOR = 2
-_MEASURED_TURNS = 5  # the latest with layers, whose median counts
+_UNTIMED_COST_RATIO = 2
+_MEASURED_ITERATIONS = 5  # the latest with layers, whose median counts
 _MAX_CALLS_PER_STEP = 1000  # of models; a step with more is serving or a rollout, and goes by calls
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # its fraction, in 64 bits
+_GOLDEN_FRACTION = 0x9E3779B97F4A7C15  # 0.618…, the golden ratio less one, times 2**64
 
 
-def is_chosen(turn: int, period: int) -> bool:
-    """Chooses one turn in `period`, by its number alone, so that all ranks choose the same.
+def is_chosen(iteration: int, period: int) -> bool:
+    """Chooses one iteration in `period`, by its number alone, so that all ranks choose the same.
 
-    Multiples of the golden ratio spread evenly, and never repeat. So the choice cannot fall in step
-    with a cycle of the job's own, and a longer period's turns are among any shorter one's.
+    The number times the golden ratio has a fractional part, and it is chosen if that is under
+    1/period. Those parts spread evenly and have no cycle, so they cannot follow one of the job's.
     """
-    return turn < _FIRST_TURNS or (turn * _GOLDEN_RATIO % 2**64) * period < 2**64
+    fraction = iteration * _GOLDEN_FRACTION % 2**64
+    return iteration < _FIRST_ITERATIONS or fraction * period < 2**64
 
 
 def _period_in_environment() -> int:
@@ -53,18 +54,18 @@ def _setting() -> int:
     return 1 if is_on(OPS) else _native.settings() >> LAYER_PERIOD_SHIFT or _ENVIRONMENT_PERIOD
 
 
-class Turns:
+class Iterations:
     """The steps of this process, or the calls of one model, and what their layers cost."""
 
     def __init__(self) -> None:
         self.count = 0
-        self.has_layers = True  # in the latest turn
+        self.has_layers = True  # in the latest iteration
         self._auto_period = 1
-        self._shares: deque[float] = deque(maxlen=_MEASURED_TURNS)  # of a turn's time
-        self._measuring: tuple[int, int] | None = None  # the clock and the cost as a turn began
+        self._shares: deque[float] = deque(maxlen=_MEASURED_ITERATIONS)  # of an iteration's time
+        self._measuring: tuple[int, int] | None = None  # the clock and the cost at its start
 
     def begin(self, count: int) -> None:
-        """Begins the turn that makes them `count`."""
+        """Begins the iteration that makes them `count`."""
         setting = _setting()
         is_auto = setting == LAYER_PERIOD_AUTO
         self.count = count
@@ -77,12 +78,14 @@ class Turns:
         if measuring := self._measuring:
             self._measuring = None
             cost = _layers.measure_cost(True) + _cost_in_python - measuring[1]
-            self._shares.append(_COST_FACTOR * cost / max(time.monotonic_ns() - measuring[0], 1))
+            self._shares.append(
+                _UNTIMED_COST_RATIO * cost / max(time.monotonic_ns() - measuring[0], 1)
+            )
             period = math.ceil(statistics.median(self._shares) / _BUDGET)
             self._auto_period = min(max(period, 1), _MAX_AUTO_PERIOD)
 
     def ending_after(self, context: Context) -> Context:
-        """Returns a context that enters `context`, and then ends the turn."""
+        """Returns a context that enters `context`, and then ends the iteration."""
         return self._ending_after(context) if self._measuring else context
 
     def _ending_after(self, context: Context) -> Iterator[None]:
@@ -91,8 +94,8 @@ class Turns:
         self.end()
 
 
-_steps = Turns()
-_latest = _steps  # the turns of the last call of a model, which a backward pass follows
+_steps = Iterations()
+_latest = _steps  # those of the last call of a model, which a backward pass follows
 _calls_in_step = 0
 _cost_in_python = 0
 
@@ -111,8 +114,8 @@ def note_step() -> None:
     _latest, _calls_in_step = _steps, 0
 
 
-def in_call(calls: Turns, with_layers: Context, without_layers: Context) -> Context:
-    """Chooses one of the contexts for an outermost call of a model, whose own turns are `calls`."""
+def in_call(calls: Iterations, with_layers: Context, without_layers: Context) -> Context:
+    """Chooses a context for an outermost call of a model. `calls` are that model's."""
     global _latest, _calls_in_step
     _calls_in_step += 1
     if _steps.count and _calls_in_step <= _MAX_CALLS_PER_STEP:
@@ -128,4 +131,4 @@ def in_backward() -> bool:
 
 
 # A child's steps are its own, and it may have none.
-os.register_at_fork(after_in_child=lambda: Turns.__init__(_steps))
+os.register_at_fork(after_in_child=lambda: Iterations.__init__(_steps))

@@ -16,7 +16,7 @@ import torch
 from torch.nn import Module
 
 from profd.integrations.torch import _layers
-from profd.integrations.torch.layer_period import Turns
+from profd.integrations.torch.layer_period import Iterations
 from profd.integrations.torch.model import Model
 
 MIN_CACHE_LIMIT = 8  # entries in a module's caches before layers.py first prunes them
@@ -52,9 +52,9 @@ class ModuleInfo:
         self._edits = 0
 
     @functools.cached_property
-    def calls(self) -> Turns:
+    def calls(self) -> Iterations:
         """Its calls from outside all modules, for layer_period."""
-        return Turns()
+        return Iterations()
 
     def path_to(self, submodule: "ModuleInfo") -> str | None:
         """Returns a path such as `layers.0.attn`, or None if that is not a submodule of this."""

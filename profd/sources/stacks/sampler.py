@@ -14,8 +14,9 @@ import random
 import select
 import threading
 import time
+from collections import deque
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from profd.errors import Error
@@ -67,9 +68,8 @@ class _Entry:
     has_failed: bool = False
     ebpf_rate: int = 0  # at which eBPF was last attached
     ebpf_share: float = 0  # of its latest samples, that came from eBPF
-
-    def allowed_ebpf_rate(self, settings: _Settings) -> int:
-        return max(int(settings.rate * self.schedule.ebpf_fraction), 1)
+    # The CPU seconds that the recorder took to write its samples, until they are charged.
+    writing_costs: deque[float] = field(default_factory=deque)
 
     @property
     def is_ebpf_slowed(self) -> bool:
@@ -99,11 +99,10 @@ class Sampler:
         self._thread: threading.Thread | None = None
         self._wake_reader, self._wake_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
-        self._lock = threading.Lock()  # guards the next four
+        self._lock = threading.Lock()  # guards the next three
         self._waiters: list[threading.Event] = []
         self._reports: dict[Program, Report] = {}
         self._pending_samples = 0
-        self._writing_costs: dict[Program, float] = {}  # CPU seconds that are yet to be charged
 
         self.configure(mode, rate)
 
@@ -151,11 +150,6 @@ class Sampler:
             reports, self._reports = self._reports, {}
             self._pending_samples = 0
         return reports
-
-    def charge(self, program: Program, seconds: float) -> None:
-        """Counts the CPU time that writing a program's samples took against its budget."""
-        with self._lock:
-            self._writing_costs[program] = self._writing_costs.get(program, 0) + seconds
 
     def describe(self) -> dict[str, Any]:
         """Returns the daemon's `sampler` object for the status reply."""
@@ -250,7 +244,6 @@ class Sampler:
     def _run_round(self) -> None:
         with self._lock:
             waiters = list(self._waiters)
-            writing_costs, self._writing_costs = self._writing_costs, {}
         wanted = set(self._programs)
         for program in wanted - self._entries.keys():
             delay = 0 if program.nonce else _START_DELAY
@@ -258,8 +251,8 @@ class Sampler:
         if self._ebpf:
             self._ebpf.drain()
         entries = list(self._entries.items())
-        for program, entry in entries:
-            cost = writing_costs.get(program, 0)
+        for _, entry in entries:
+            cost = sum(entry.writing_costs.popleft() for _ in range(len(entry.writing_costs)))
             entry.schedule.charge(cost * (1 - entry.ebpf_share), cost * entry.ebpf_share)
         share = fair_share(entry.schedule for _, entry in entries)
         dither = random.uniform(0.5, 1.5)  # else a periodic program could hide between polls
@@ -309,7 +302,9 @@ class Sampler:
 
     def _apply_settings(self, entry: _Entry) -> None:
         target, settings = entry.target, self._settings
-        rate = entry.allowed_ebpf_rate(settings)
+        if entry.settings != settings:
+            entry.schedule.set_ebpf_rate(settings.rate, time.monotonic())
+        rate = entry.schedule.ebpf_rate
         has_new_rate = target.attachment and rate != entry.ebpf_rate
         if entry.settings != settings or has_new_rate or target.has_new_interpreter:
             target.detach(self._ebpf)
@@ -354,6 +349,7 @@ class Sampler:
             )
             with self._lock:
                 pending = self._reports.setdefault(target.program, Report())
+                pending.on_written = entry.writing_costs.append
                 pending.lost += report.lost
                 if self._pending_samples > _MAX_PENDING_SAMPLES:
                     pending.lost += len(report.samples)

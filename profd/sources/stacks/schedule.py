@@ -30,15 +30,19 @@ class Schedule:
         self._affordable_at = 0.0
         self._charged_for_polls = 0.0  # since the last poll
 
-        self.ebpf_fraction = 1.0  # of the rate that was set, at which eBPF may sample it
-        self._ebpf_demand = 0.0  # the share of a core that eBPF would take at the whole rate
+        self.set_ebpf_rate(1, self.due)
+
+    def set_ebpf_rate(self, wanted: int, now: float) -> None:
+        """Starts over at this rate, whatever eBPF has cost so far."""
+        self.ebpf_rate = self._wanted_ebpf_rate = wanted  # the first is lowered if need be
+        self._ebpf_cost = 0.0  # the share of a core that it takes, for each sample a second
         self._charged_for_ebpf = 0.0  # since the last review
-        self._reviewed_at = self.due
+        self._reviewed_at = now
 
     @property
     def demand(self) -> float:
         """The share of a core that sampling at the wanted rates would take."""
-        return self._cost / self._wanted_interval + self._ebpf_demand
+        return self._cost / self._wanted_interval + self._ebpf_cost * self._wanted_ebpf_rate
 
     @property
     def is_slowed(self) -> bool:
@@ -67,9 +71,7 @@ class Schedule:
         self._wanted_interval = wanted
         if now - self._reviewed_at >= _EBPF_REVIEW_PERIOD:
             self._review_ebpf(now, share)
-        for_polls = max(
-            share - self._ebpf_demand * self.ebpf_fraction, _MIN_SHARE_FOR_POLLS * share
-        )
+        for_polls = max(share - self._ebpf_cost * self.ebpf_rate, _MIN_SHARE_FOR_POLLS * share)
         min_interval = self._cost / for_polls
         self.interval = max(wanted, min_interval)
         self._affordable_at = now + min_interval
@@ -78,13 +80,14 @@ class Schedule:
     def _review_ebpf(self, now: float, share: float) -> None:
         """eBPF may have what the polls do not want, and half of the share in any case."""
         used = self._charged_for_ebpf / (now - self._reviewed_at)
-        self._ebpf_demand = used / self.ebpf_fraction
+        self._ebpf_cost = used / self.ebpf_rate
         self._charged_for_ebpf, self._reviewed_at = 0, now
         allowed = max(share - self._cost / self._wanted_interval, share / 2)
-        fraction = allowed / max(self._ebpf_demand, allowed)
-        may_rise = fraction >= min(_MIN_EBPF_RAISE * self.ebpf_fraction, 1)
-        if may_rise or used > _SLOWED_RATIO * allowed:
-            self.ebpf_fraction = fraction
+        wanted = self._wanted_ebpf_rate
+        is_affordable = self._ebpf_cost * wanted <= allowed
+        rate = wanted if is_affordable else max(int(allowed / self._ebpf_cost), 1)
+        if rate >= min(_MIN_EBPF_RAISE * self.ebpf_rate, wanted) or used > _SLOWED_RATIO * allowed:
+            self.ebpf_rate = rate
 
 
 def fair_share(schedules: Iterable[Schedule]) -> float:

@@ -5,6 +5,7 @@ thread that waits is walked once, and not again for as long as it gets no CPU.
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -47,6 +48,7 @@ class Report:
     samples: list[Sample] = field(default_factory=list)
     thread_names: dict[int, str] = field(default_factory=dict)
     lost: int = 0
+    on_written: Callable[[float], None] | None = None  # for the samples' Batch
 
 
 class _PolledThread(NamedTuple):

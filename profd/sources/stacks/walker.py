@@ -21,7 +21,7 @@ _ATTEMPTS = 3  # at one walk; meeting a new function takes one of them
 _MAX_READ_NS = 10**6  # a slower read was interrupted, which leaves the sample's time in doubt
 _CODE_CACHE_BYTES = 4 << 20  # for one program; past this, all its cached functions are discarded
 _CODE_OVERHEAD_BYTES = 500  # an estimate of what a cached function costs beyond its data
-_MAX_NAMED_BYTES = 1 << 20  # of the chains whose names are cached, for one program
+_MAX_NAMED_BYTES = 2 << 20  # of the chains whose names are cached, for one program
 _COMPARED_TABLE_BYTES = 1024  # of a line table; enough to tell two code objects apart
 
 # What is the same in every supported CPython. The rest is in Interpreter.
@@ -148,7 +148,7 @@ class Walker:
         frames = self._name_frames(chain, codes)
         if agreed and is_whole:
             self._named[agreed] = _NamedChain(frames, [self._codes[each] for each in addresses])
-            self._named_bytes += len(agreed)
+            self._named_bytes += 2 * len(agreed) + _CODE_OVERHEAD_BYTES
         return StackSnapshot(frames if is_whole else [*frames, TORN], task, at)
 
     def _read_chains(self, state: int, is_running: bool) -> tuple[Chains, int]:

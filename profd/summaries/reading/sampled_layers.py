@@ -2,7 +2,7 @@
 
 A model's call and a backward pass are recorded in every step, but in the domain WITHOUT_LAYERS if
 their layers were not. Here those calls join the others of their name, and their time is shared
-among the layers as it was in the recorded calls.
+among the layers as it was in the recorded calls. A name that has no such call keeps its domain.
 """
 
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,9 @@ from profd.summaries.timing import Timing
 
 # A step's whole cost of layers, over what its forward and backward ranges show of it. The search of
 # autograd's graph comes before backward begins.
-_COST_FACTOR = 2
+_STEP_COST_RATIO = 2
+_WARM_UP_CALLS = 2  # of a layer in each process, which may be far slower than any later one
+_MAX_WARM_UP_SHARE = 0.2  # of a layer's recorded calls
 
 
 @dataclass
@@ -25,7 +27,7 @@ class Sampling:
     left_out: int = 0  # and without
     step_cost: float = 0  # ns by which its layers may lengthen a step
     names: set[Name] = field(default_factory=set)  # of those calls
-    lacks_layers: bool = False  # one of those names has them in none of its calls
+    never_recorded: set[Name] = field(default_factory=set)  # those with layers in no call
 
     def __bool__(self) -> bool:
         return bool(self.left_out)
@@ -44,7 +46,7 @@ class Sampling:
         self.left_out += other.left_out
         self.step_cost = max(self.step_cost, other.step_cost)
         self.names |= other.names
-        self.lacks_layers |= other.lacks_layers
+        self.never_recorded |= other.never_recorded
 
 
 def plain_scope(scope: Scope) -> Scope:
@@ -63,8 +65,13 @@ def _is_layer(name: Name, timing: Timing) -> bool:
     return is_module or name.category == "compiled"
 
 
-def _usual_total(timing: Timing, limit: float) -> float:
-    """Its total, with no call counted as longer than `limit`."""
+def _usual_total(timing: Timing, limit: float, processes: int) -> float:
+    """Its total, with no call counted as longer than `limit`, and none as a warm-up.
+
+    The first steps always have their layers, and must not be taken to stand for later ones.
+    """
+    warm_ups = min(_WARM_UP_CALLS * processes, int(_MAX_WARM_UP_SHARE * timing.count))
+    limit = min(limit, timing.nth(timing.count - warm_ups))
     if timing.longest <= limit:
         return timing.total
     return sum(min(duration, limit) * calls for duration, calls in timing.durations())
@@ -82,59 +89,75 @@ def _with_estimate(layer: Timing, more_calls: float, more_time: float) -> Timing
     )
 
 
-def _estimate_within(scopes: Scopes, whole_scope: Scope, left_out_scope: Scope) -> None:
-    """Adds to the layers in the first scope their part of the second's calls and time."""
-    whole, left_out, depth = scopes[whole_scope], scopes[left_out_scope], len(whole_scope)
+def _estimate_within(scopes: Scopes, left_out_scope: Scope, processes: int) -> None:
+    """Shares a scope's calls and time among the layers that it has in other steps."""
+    whole_scope, depth = plain_scope(left_out_scope), len(left_out_scope)
+    whole, left_out = scopes[whole_scope], scopes[left_out_scope]
     always_recorded = {scope[-1] for scope in scopes if scope[:depth] == left_out_scope}
-    # The first steps always have layers, and are far slower than those that they would stand for.
     limit = max(left_out.quantile(0.99), whole.quantile(0.5))
     call_ratio = left_out.count / whole.count
-    time_ratio = left_out.total / max(_usual_total(whole, limit), 1)
+    time_ratio = left_out.total / max(_usual_total(whole, limit, processes), 1)
     for scope, timing in scopes.items():
         is_within = len(scope) > depth and scope[:depth] == whole_scope
         if is_within and _is_layer(scope[-1], timing) and scope[-1] not in always_recorded:
-            more_time = time_ratio * _usual_total(timing, limit)
+            more_time = time_ratio * _usual_total(timing, limit, processes)
             scopes[scope] = _with_estimate(timing, call_ratio * timing.count, more_time)
     in_children = left_out.total * whole.in_children / max(whole.total, 1)
     left_out.in_children = max(left_out.in_children, in_children)
 
 
-def estimate_layers(scopes: Scopes) -> tuple[Scopes, Sampling]:
-    """Returns the scopes as they would be with layers in every step. It changes those given."""
-    sampling, steps = Sampling(), step_count(scopes)
-    for scope in [each for each in scopes if each[-1].domain == WITHOUT_LAYERS]:
-        left_out, whole = scopes[scope], scopes.get(plain := plain_scope(scope), Timing())
-        sampling.names.add(plain[-1]._replace(op=""))
+def _outermost_left_out(scope: Scope) -> Scope:
+    """The part of a scope down to its first call without layers, or nothing if it has none."""
+    depths = (depth for depth, name in enumerate(scope, 1) if name.domain == WITHOUT_LAYERS)
+    return scope[: next(depths, 0)]
+
+
+def estimate_layers(scopes: Scopes, processes: int) -> tuple[Scopes, Sampling]:
+    """Returns the scopes as they would be with layers in every step. It changes those given.
+
+    They are the scopes of at most this many processes.
+    """
+    sampling, steps, estimated = Sampling(), step_count(scopes), set()
+    # A backward pass within a model's call is estimated along with that call.
+    for scope in [each for each in scopes if _outermost_left_out(each) == each]:
+        left_out, whole = scopes[scope], scopes.get(plain_scope(scope), Timing())
+        name = scope[-1]._replace(domain="", op="")
+        sampling.names.add(name)
         sampling.left_out += left_out.count
         sampling.recorded += whole.count
         if not whole.count:
-            sampling.lacks_layers = True
-        elif left_out.count:
+            sampling.never_recorded.add(name)
+            continue
+        estimated.add(scope)
+        if left_out.count:
             added = max(whole.quantile(0.5) - left_out.quantile(0.5), 0)
             calls_per_step = (whole.count + left_out.count) / steps if steps else 1
-            sampling.step_cost += _COST_FACTOR * added * calls_per_step
-            _estimate_within(scopes, plain, scope)
-    if not sampling.names:
+            sampling.step_cost += _STEP_COST_RATIO * added * calls_per_step
+            _estimate_within(scopes, scope, processes)
+    if not estimated:
         return scopes, sampling
     merged: Scopes = {}
     for scope, timing in scopes.items():
-        merged.setdefault(plain_scope(scope), Timing()).add(timing)
+        is_estimated = _outermost_left_out(scope) in estimated
+        merged.setdefault(plain_scope(scope) if is_estimated else scope, Timing()).add(timing)
     return merged, sampling
 
 
-def without_layers(scopes: Scopes) -> Scopes:
-    """Returns the scopes as they would be with layers in no step."""
+def without_layers(scopes: Scopes, names: set[Name]) -> Scopes:
+    """Returns the scopes as they would be if the calls with these names never had their layers."""
+    if not names:
+        return scopes
     kept: Scopes = {}
     for scope, timing in scopes.items():
-        outer, is_in_model = [], False
-        for depth, name in enumerate(scope, 1):
-            is_layer = _is_layer(name, scopes.get(scope[:depth], Timing()))
-            if is_kept := not (is_layer and is_in_model):
-                outer.append(name)
-            is_in_model |= is_layer or name.category == "backward"
+        outer, is_within = [], False
+        for depth, name in enumerate(plain_scope(scope), 1):
+            is_kept = not (is_within and _is_layer(name, scopes.get(scope[:depth], Timing())))
+            outer += [name] * is_kept
+            is_within |= name._replace(op="") in names
         if is_kept:
-            kept.setdefault(tuple(outer), Timing()).add(replace(timing, in_children=0))
+            own = replace(timing, in_children=0) if is_within else timing
+            kept.setdefault(tuple(outer), Timing()).add(own)
     for scope, timing in kept.items():
-        if scope[:-1] in kept:
+        if scope[:-1] in kept and any(name._replace(op="") in names for name in scope[:-1]):
             kept[scope[:-1]].in_children += timing.total
     return kept

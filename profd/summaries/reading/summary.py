@@ -94,8 +94,9 @@ def read(merge: Merge, catalog: Catalog, query: Query, with_source: bool) -> Sum
     if query.scopes:
         tree = ScopeTree(merge)
         call_sites = tree.call_sites
+        sizes = Counter(map(query.group_of, catalog.processes.values()))
         for group, scopes in read_scopes(merge, tree, groups).items():
-            summary.scopes[group], summary.sampling[group] = estimate_layers(scopes)
+            summary.scopes[group], summary.sampling[group] = estimate_layers(scopes, sizes[group])
         if query.processes:
             add_spans(merge, tree, summary.processes)
     if query.counters:

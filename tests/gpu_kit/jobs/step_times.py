@@ -25,7 +25,6 @@ from . import hand_back, workloads
 LAYER_PERIODS = {"auto": "auto", "all layers": "1"}
 WAYS = "plain", *LAYER_PERIODS, "torch.profiler"
 WARM_UP = 15  # steps; the first ten always have layers
-TRIMMED = 0.1  # of a run's rounds at each end, since other work disturbs some
 MODULE_CALLS = 2000  # in a step of the load `calls`
 
 
@@ -85,11 +84,6 @@ def _take_turns(load, way, pipe):
         pipe.send(seconds / steps)
 
 
-def _trimmed_mean(values):
-    cut = int(TRIMMED * len(values))
-    return statistics.fmean(sorted(values)[cut : len(values) - cut])
-
-
 def _run(load, rounds):
     """Returns the seconds of a plain step, and the share of that which each other way adds."""
     forking, pipes, processes = multiprocessing.get_context("fork"), {}, []
@@ -108,10 +102,8 @@ def _run(load, rounds):
         pipe.send(False)
         process.join()
     plain = times.pop("plain")
-    return statistics.median(plain), {
-        way: _trimmed_mean([a / b - 1 for a, b in zip(own, plain, strict=True)])
-        for way, own in times.items()
-    }
+    # Sums, since a median would leave out the few steps that have layers.
+    return statistics.median(plain), {way: sum(own) / sum(plain) - 1 for way, own in times.items()}
 
 
 def main(load, runs, rounds):

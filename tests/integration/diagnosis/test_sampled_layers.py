@@ -51,15 +51,25 @@ def test_figures_for_each_step_are_those_of_a_job_with_all_its_layers(host, tmp_
     assert rows["Net"]["self_ms"] < 0.01 * rows["Net"]["total_ms"]
 
 
-def test_a_slow_first_step_is_not_multiplied(host, tmp_path):
-    record(tmp_path, layer_ms=lambda number: 4 if number else 3000)
+@pytest.mark.parametrize("first_ms", [12, 3000])
+def test_a_slow_first_step_is_not_multiplied(host, tmp_path, first_ms):
+    record(tmp_path, layer_ms=lambda number: 0.1 if number else first_ms)
     rows = by_name(host, tmp_path)
-    assert rows["Net.1"]["total_ms"] == pytest.approx(3000 + 299 * 4, rel=0.05)
+    assert rows["Net.1"]["total_ms"] == pytest.approx(first_ms + 299 * 0.1, rel=0.05)
     assert rows["Net.0"]["total_ms"] == pytest.approx(300 * 4, rel=0.05)
 
 
 def test_a_step_with_costly_layers_is_no_slow_step(tmp_path):
     assert record(tmp_path, period=lambda n: 7 + n % 3, recording_ms=400).advise() == []
+
+
+def test_a_slow_step_without_layers_is_found_however_costly_those_are(job):
+    trainer = job.start()
+    for _ in range(100):
+        with trainer.step() as number:
+            train(trainer, number % 50 == 0, recording_ms=2000)
+            trainer.work("upload", "range", 3000 * (number == 75), stack("upload"), WAITING)
+    assert [each["evidence"]["step"] for each in job.advise()] == [75]
 
 
 def test_recording_layers_in_more_steps_is_no_slowdown(tmp_path):
@@ -102,3 +112,15 @@ def test_diff_finds_a_slower_layer_among_sampled_ones(host, tmp_path):
     record(tmp_path / "a", period=10, recording_ms=1)
     record(tmp_path / "b", period=25, recording_ms=1, layer_ms=lambda _: 12)
     assert changes(host, tmp_path / "a", tmp_path / "b")[1] == {"step", "Net", "Net.1"}
+
+
+def test_a_recording_in_which_no_step_has_layers_says_so_and_has_none_gone(host, tmp_path):
+    record(tmp_path / "a")
+    job = BuiltJob(tmp_path / "b")
+    trainer = job.start()
+    for _ in range(300):
+        with trainer.step():
+            train(trainer, has_layers=False)
+    job.load()
+    assert "none of these calls has them" in call_profctl(host, "stats", tmp_path / "b").stdout
+    assert changes(host, tmp_path / "a", tmp_path / "b")[1] == set()

@@ -40,6 +40,15 @@ def checkpoints(steps):
     train(Checkpointed(), steps)
 
 
+def differentiates_within(steps):
+    class Forces(Net):
+        def forward(self, x):
+            energy = super().forward(x.requires_grad_())
+            return torch.autograd.grad(energy.sum(), x, create_graph=True)[0]
+
+    train(Forces(), steps)
+
+
 def raises_in_a_layer(steps):
     model = Net()
     optimizer = sgd(model)

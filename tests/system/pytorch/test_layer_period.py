@@ -91,6 +91,15 @@ def test_a_checkpoint_repeats_no_layer_in_a_step_without_them(run):
     assert len(trace.ranges("Checkpointed.layers.0")) == 2 * len(chosen)
 
 
+def test_a_backward_pass_within_a_model_is_estimated_once(host, run):
+    run("differentiates_within", 300, 10)
+    rows = host.rows("stats", "--by", "scope")
+    within = (row for row in rows if row["scope"][:2] == ["Forces", "backward"])
+    assert {row["count"] for row in within if row["name"] == "Forces.layers.0.fc1.backward"} == {
+        300
+    }
+
+
 def test_an_exception_in_a_step_without_layers_does_not_hide_later_ones(run):
     trace = run("raises_in_a_layer", 60, 10)
     assert len(trace.ranges("Net")) == 120

@@ -102,7 +102,7 @@ class RingClient(Client):
         self.ring[Word.SETTINGS] = (
             period << layout.LAYER_PERIOD_SHIFT | bits | layout.SETTINGS_KNOWN
         )
-        if period == 1 < had_period:
+        if period == 1 and had_period > 1:
             self._all_layers_since = time.monotonic_ns()
 
     def reported_wait_status(self) -> int | None:
