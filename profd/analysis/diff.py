@@ -30,6 +30,7 @@ _MIN_LAYERS = 3  # to tell a general change by
 _STANDS_OUT = 1.5
 _MARGIN = 0.1
 _OF_A_MODEL = ("operator", "backward", "optimizer")  # categories
+_SAMPLED_LAYER_MARGIN = 20_000  # ns; recording is slower when it is seldom done, in cold caches
 _STALL_FACTOR = 2  # a call is a stall if it takes this many times as long as is usual
 
 
@@ -56,6 +57,8 @@ def _has_more_stalls(timing: Timing, other: Timing) -> bool:
 
 def _mean_change(a: Timing, b: Timing) -> float:
     """The mean's relative change, if stalls explain it. This finds a slow tail."""
+    if a.estimated or b.estimated:  # too few of their calls were recorded to show one
+        return 0
     faster, slower = sorted((a, b), key=lambda each: each.mean)
     return b.mean / max(a.mean, 1) - 1 if _has_more_stalls(slower, faster) else 0
 
@@ -82,6 +85,8 @@ def _verdict(
 
 
 def _row(name: Name, a: Timing | None, b: Timing | None, margin: float) -> Row:
+    if any(each and each.estimated for each in (a, b)):
+        margin = max(margin, _SAMPLED_LAYER_MARGIN)
     verdict, change, basis = _verdict(a, b, margin)
     row: Row = {"name": name.name, "category": name.category, "domain": name.domain or None}
     row |= {"verdict": verdict, "change_percent": change, "basis": basis}
@@ -145,7 +150,8 @@ def _describe_steps(a: Run, b: Run, margin: float) -> list[str]:
 
 def _describe_sampling(a: Sampling, b: Sampling, margin: float) -> str:
     text = f"Layers were recorded in {a.percent} of A's calls of a model, and {b.percent} of B's."
-    return f"{text} That may itself change a step by {took(margin)}." if margin >= 1000 else text
+    allowance = f" That may explain up to {took(margin)} of a step, so no smaller change counts."
+    return text + allowance * (margin >= 1000)
 
 
 def _is_kernel(name: Name) -> bool:
@@ -192,7 +198,7 @@ def diff(before: QueryEngine, after: QueryEngine, name: str | None = None) -> Di
         name for name, time in totals.items() if time >= _MIN_SHARE * largest[_is_kernel(name)]
     }
     margin = _layers_margin(sampling_a, sampling_b)
-    # A layer's own calls are all recorded alike. Only the ranges around a model's differ.
+    # The margin is for the ranges around a model's calls, which hold all its layers.
     holders = {
         outer._replace(op="")
         for side in scopes

@@ -62,10 +62,8 @@ class StackSamples(DataSource):
             reminded_at = self._reminded_at.get(program)
             if reminded_at is None:
                 name = program.gauges.process.name
-                lowered = ebpf_rate or rate
-                log.info(
-                    "sampling %s (pid %d) only %.3g times a second", name, program.pid, lowered
-                )
+                lowered = f"{ebpf_rate} samples" if ebpf_rate else f"{rate:.2g} polls"
+                log.info("to save CPU, %s (pid %d) gets %s a second", name, program.pid, lowered)
             if reminded_at is None or now - reminded_at >= _REMINDER_PERIOD:
                 self._reminded_at[program] = now
                 args = {"looks_a_second": round(rate, 2)}

@@ -66,6 +66,12 @@ def test_the_hang_of_a_worker_that_is_gone_ends_and_hides_no_later_one():
     assert look(findings, first, second, later=20) == [("hang", "ended"), ("hang", "new")]
 
 
+def test_a_hang_whose_start_moves_by_a_moment_is_the_same_hang():
+    findings, began = Findings(), time.time() - 50
+    rows = (row("hang", ranges=["step"], time=began + shift, stuck_s=100) for shift in (0, 0.001))
+    assert [look(findings, each) for each in rows] == [[("hang", "new")], []]
+
+
 def test_each_death_is_reported_once_and_never_ends():
     findings = Findings()
     assert look(findings, row("crash")) == [("crash", "new")]

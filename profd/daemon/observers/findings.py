@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ Row = dict[str, Any]  # a finding, as `advise --format json` gives it
 _MUCH_WORSE = 2  # times the figure that was last reported
 _RECURRENCE_S = 300  # a fault that comes and goes has ended when it stays away for this long
 HANG_OVER_S = 5  # and a hang, when its process has been gone for this long
+_SAME_HANG_S = 1  # between the starts that two looks give for one hang
 _CRASH_ACTIVE_S = 600
 _SHOWN_S = 3600  # for which one that has ended is still listed
 _MAX_SHOWN = 50
@@ -27,12 +28,19 @@ class State(str, Enum):
     ENDED = "ended"
 
 
-def _key_of(row: Row) -> tuple[object, ...]:
+def _start_of_hang(row: Row, known: Iterable["Entry"]) -> float:
+    """As it was first reported. A look at other files maps the clocks a little differently."""
+    job, start = row["evidence"]["job"], row["evidence"]["time"]
+    starts = (each.began for each in known if each.check == "hang" and each.facts["job"] == job)
+    return float(next((each for each in starts if abs(each - start) < _SAME_HANG_S), start))
+
+
+def _key_of(row: Row, known: Iterable["Entry"]) -> tuple[object, ...]:
     """What stays the same from one look to the next. The rank that a finding names may not."""
     check, facts = row["check"], row["evidence"]
     whose = facts["job"], facts["pid"] if check == "crash" or not facts["job"] else None
     if check == "hang":
-        return check, *whose, facts["time"] if facts.get("ranges") else None
+        return check, *whose, _start_of_hang(row, known) if facts.get("ranges") else None
     if check == "blocked_loop":
         return check, *whose, row["where"].partition(" (")[0]
     return check, *whose, facts.get("phase"), facts.get("uuid")
@@ -134,7 +142,7 @@ class Findings:
     def update(self, owner: Owner, rows: list[Row], look: Look) -> list[Entry]:
         """Takes all that a look found, and returns what is to be reported."""
         known = self._owners.setdefault(owner, {})
-        found = {_key_of(row): row for row in reversed(rows)}  # the first is the most costly
+        found = {_key_of(row, known.values()): row for row in reversed(rows)}  # the costliest wins
         absent = (entry for key, entry in known.items() if key not in found)
         news = [entry.end() for entry in absent if entry.is_ended_by_absence_from(look)]
         for key, row in reversed(found.items()):

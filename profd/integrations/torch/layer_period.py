@@ -1,7 +1,7 @@
 """Chooses the steps in which layers are recorded, by the setting `layer_period`.
 
-A program with no steps, such as a server, has each model's calls chosen in the same way. An
-iteration here is one step or one such call. Times are ns.
+Calls of a model that are no part of training, as in evaluation or a server, are chosen in the same
+way, but one by one. An iteration here is one step or one such call. Times are ns.
 """
 
 import math
@@ -10,6 +10,8 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Iterator
+
+import torch
 
 from profd.client import _native
 from profd.client._layout import LAYER_PERIOD_AUTO, LAYER_PERIOD_SHIFT
@@ -25,7 +27,6 @@ _BUDGET = 0.0025  # of the time, for `auto`; half of what it promises, as it onl
 # freeing of hooks, and the program's own cache misses afterwards.
 _UNTIMED_COST_RATIO = 2
 _MEASURED_ITERATIONS = 5  # the latest with layers, whose median counts
-_MAX_CALLS_PER_STEP = 1000  # of models; a step with more is serving or a rollout, and goes by calls
 _GOLDEN_FRACTION = 0x9E3779B97F4A7C15  # 0.618…, the golden ratio less one, times 2**64
 
 
@@ -95,8 +96,7 @@ class Iterations:
 
 
 _steps = Iterations()
-_latest = _steps  # those of the last call of a model, which a backward pass follows
-_calls_in_step = 0
+_latest = _steps  # those of the last call with gradients, which a backward pass follows
 _cost_in_python = 0
 
 
@@ -108,19 +108,19 @@ def add_cost(since: int) -> None:
 
 def note_step() -> None:
     """Call it when a step has begun."""
-    global _latest, _calls_in_step
+    global _latest
     _steps.end()
     _steps.begin(_native.step_count())
-    _latest, _calls_in_step = _steps, 0
+    _latest = _steps
 
 
 def in_call(calls: Iterations, with_layers: Context, without_layers: Context) -> Context:
     """Chooses a context for an outermost call of a model. `calls` are that model's."""
-    global _latest, _calls_in_step
-    _calls_in_step += 1
-    if _steps.count and _calls_in_step <= _MAX_CALLS_PER_STEP:
-        return with_layers if _steps.has_layers else without_layers
-    _latest = calls
+    global _latest
+    if torch.is_grad_enabled():
+        if _steps.count:
+            return with_layers if _steps.has_layers else without_layers
+        _latest = calls
     calls.begin(calls.count + 1)
     return calls.ending_after(with_layers) if calls.has_layers else without_layers
 

@@ -15,6 +15,7 @@ from profd.summaries.timing import Timing
 # A step's whole cost of layers, over what its forward and backward ranges show of it. The search of
 # autograd's graph comes before backward begins.
 _STEP_COST_RATIO = 2
+_STALL_RATIO = 2  # to the longest usual call with layers, from which one without is a stall
 _WARM_UP_CALLS = 2  # of a layer in each process, which may be far slower than any later one
 _MAX_WARM_UP_SHARE = 0.2  # of a layer's recorded calls
 
@@ -65,13 +66,14 @@ def _is_layer(name: Name, timing: Timing) -> bool:
     return is_module or name.category == "compiled"
 
 
-def _usual_total(timing: Timing, limit: float, processes: int) -> float:
-    """Its total, with no call counted as longer than `limit`, and none as a warm-up.
-
-    The first steps always have their layers, and must not be taken to stand for later ones.
-    """
+def _longest_usual(timing: Timing, processes: int) -> float:
+    """Leaves out warm-ups. The first steps always have layers, but stand for no later ones."""
     warm_ups = min(_WARM_UP_CALLS * processes, int(_MAX_WARM_UP_SHARE * timing.count))
-    limit = min(limit, timing.nth(timing.count - warm_ups))
+    return timing.nth(timing.count - warm_ups)
+
+
+def _total_up_to(timing: Timing, limit: float) -> float:
+    """Its total, with no call counted as longer than `limit`."""
     if timing.longest <= limit:
         return timing.total
     return sum(min(duration, limit) * calls for duration, calls in timing.durations())
@@ -94,15 +96,17 @@ def _estimate_within(scopes: Scopes, left_out_scope: Scope, processes: int) -> N
     whole_scope, depth = plain_scope(left_out_scope), len(left_out_scope)
     whole, left_out = scopes[whole_scope], scopes[left_out_scope]
     always_recorded = {scope[-1] for scope in scopes if scope[:depth] == left_out_scope}
-    limit = max(left_out.quantile(0.99), whole.quantile(0.5))
+    limit = min(_longest_usual(whole, processes), max(left_out.longest, whole.quantile(0.5)))
+    # What a stall or a hang adds stays the model's own time, since any layer may have had it.
+    shared = _total_up_to(left_out, _STALL_RATIO * limit)
     call_ratio = left_out.count / whole.count
-    time_ratio = left_out.total / max(_usual_total(whole, limit, processes), 1)
+    time_ratio = shared / max(_total_up_to(whole, limit), 1)
     for scope, timing in scopes.items():
         is_within = len(scope) > depth and scope[:depth] == whole_scope
         if is_within and _is_layer(scope[-1], timing) and scope[-1] not in always_recorded:
-            more_time = time_ratio * _usual_total(timing, limit, processes)
-            scopes[scope] = _with_estimate(timing, call_ratio * timing.count, more_time)
-    in_children = left_out.total * whole.in_children / max(whole.total, 1)
+            usual = _total_up_to(timing, min(limit, _longest_usual(timing, processes)))
+            scopes[scope] = _with_estimate(timing, call_ratio * timing.count, time_ratio * usual)
+    in_children = shared * whole.in_children / max(whole.total, 1)
     left_out.in_children = max(left_out.in_children, in_children)
 
 

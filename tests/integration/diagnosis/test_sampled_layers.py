@@ -59,6 +59,13 @@ def test_a_slow_first_step_is_not_multiplied(host, tmp_path, first_ms):
     assert rows["Net.0"]["total_ms"] == pytest.approx(300 * 4, rel=0.05)
 
 
+def test_a_stall_in_a_step_without_layers_is_not_put_on_them(host, tmp_path):
+    record(tmp_path, layer_ms=lambda number: 20_000 if number == 77 else 4)
+    rows = by_name(host, tmp_path)
+    assert rows["Net"]["self_ms"] == pytest.approx(20_000, rel=0.05)
+    assert rows["Net.0"]["total_ms"] == pytest.approx(300 * 4, rel=0.05)
+
+
 def test_a_step_with_costly_layers_is_no_slow_step(tmp_path):
     assert record(tmp_path, period=lambda n: 7 + n % 3, recording_ms=400).advise() == []
 

@@ -25,9 +25,15 @@ def serves(calls):
             model(torch.ones(1, 8))
 
 
-def serves_after_training(calls):
-    train(Net(), 3)
-    serves(calls)
+def evaluates(calls):
+    model = Net()
+    optimizer = sgd(model)
+    train(model, 15, optimizer)
+    model.eval()
+    with torch.no_grad():
+        for _ in range(calls):
+            model(torch.ones(1, 8))
+    train(model.train(), 2, optimizer)
 
 
 def checkpoints(steps):

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.pytorch import NET, in_category, inside, operators
+from tests.support.pytorch import NET, in_category, inside
 from tests.support.traces import Trace
 
 LAYER = "Net.layers.1.fc2"
@@ -78,10 +78,12 @@ def test_a_server_samples_by_calls_of_its_model(run):
     assert chosen[:10] == FIRST_STEPS and 28 <= len(chosen[10:]) <= 32
 
 
-def test_a_step_that_goes_on_to_serve_samples_by_calls_too(run):
-    trace = run("serves_after_training", 2010, 100)
-    layers = [name for name in operators(trace) if name.endswith(".layers.1.fc2")]
-    assert 3 + 1000 + 10 < len(layers) < 3 + 1000 + 25
+def test_an_evaluation_has_layers_even_within_a_step_that_has_none(run):
+    trace = run("evaluates", 310, 100)
+    (evaluation,) = trace.ranges("evaluation")
+    names = [each["name"] for each in inside(trace, evaluation)]
+    assert names.count("Net") == 310 and 12 <= names.count(LAYER) <= 14
+    assert numbers_with(trace, f"{LAYER}.backward") == FIRST_STEPS
 
 
 def test_a_checkpoint_repeats_no_layer_in_a_step_without_them(run):

@@ -125,6 +125,6 @@ def test_polling_lowers_its_rate_to_keep_to_its_budget_and_says_so(host):
     until(lambda: "lowered to" in (sampler_of(daemon, program.pid)["reason"] or ""))
     assert sampler_of(daemon, program.pid)["rate"] < 1000
     assert "to keep to 5% of a core" in host.profctl("status").stdout
-    until(lambda: "times a second" in daemon.log)
+    until(lambda: "polls a second" in daemon.log)
     daemon.dump()
     assert Trace(*host.files()).marks("sample rate lowered")
