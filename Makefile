@@ -7,13 +7,14 @@ WERROR ?= false
 SOURCES := pyproject.toml meson.build config.toml $(shell find profd clients systemd -type f -not -name '*.pyc')
 INSTALL := $(BIN)/pip install --quiet --config-settings=setup-args=-Dwerror=$(WERROR)
 BPF := profd/sources/stacks/sampler.bpf
+UPLOT := 1.6.32
 ZIG := .venv-bpf/bin/python -m ziglang
 # From the source's folder and with no path in it, so that the object is the same everywhere.
 COMPILE_BPF = cd $(dir $(BPF)) && $(CURDIR)/$(ZIG) cc -target bpfel-freestanding -mcpu=v3 -O2 -g \
 	-Wall -Wextra -Werror -fdebug-compilation-dir=. -fno-ident -fno-unwind-tables \
 	-fno-asynchronous-unwind-tables -c $(notdir $(BPF)).c -o
 
-.PHONY: help demo test test-unit test-long test-slow test-torch-cuda test-torch-oldest test-sim sim-traces scorecard test-gpu gpu-kit lint bpf check-bpf bench bench-sim soak clean
+.PHONY: help demo test test-unit test-long test-slow test-torch-cuda test-torch-oldest test-sim sim-traces scorecard test-gpu gpu-kit lint bpf check-bpf uplot bench bench-sim soak clean
 
 help:  ## Show this list
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 17
@@ -70,6 +71,11 @@ bpf: .venv-bpf/.installed  ## Rebuild the eBPF object, which is committed; downl
 check-bpf: .venv-bpf/.installed  ## Check that the eBPF object matches its source
 	$(COMPILE_BPF) $(CURDIR)/.venv-bpf/rebuilt.o
 	cmp .venv-bpf/rebuilt.o $(BPF).o
+
+uplot:  ## Fetch the report's plotting library, which is committed; needs npm
+	mkdir -p build && cd build && npm pack --silent uplot@$(UPLOT)
+	tar -xzf build/uplot-$(UPLOT).tgz -C profd/analysis/report/uplot --transform 's|.*/||' \
+		package/LICENSE package/dist/uPlot.iife.min.js package/dist/uPlot.min.css
 
 bench: $(VENV)/.dev  ## Measure profd beside its peers; ONLY=ranges picks one part
 	$(BIN)/python -m benchmarks.run $(ONLY)

@@ -164,11 +164,11 @@ def advise(
     return sorted(findings, key=_rank)
 
 
-def describe_limits(engine: QueryEngine, summary: Summary) -> str:
+def describe_limits(engine: QueryEngine, summary: Summary, jobs: list[Job] | None = None) -> str:
     """Says what was checked and what could not be, for when there is no finding."""
-    jobs = [job for job in jobs_in(engine, summary) if job.group is not None]
+    jobs = jobs or [job for job in jobs_in(engine, summary) if job.group is not None]
     has_torch = any(job.has_torch for job in jobs)
-    has_steps = has_torch or any(each.steps for each in summary.processes.values())
+    has_steps = has_torch or any(each.steps for job in jobs for _, each in job.processes)
     no_steps = "too few steps" if has_steps else "no steps; `--torch` or profd.step() marks them"
     topics = {
         "hangs and deaths": None,

@@ -4,12 +4,13 @@ The good ones may be earlier steps, another rank's or another run's. All times a
 """
 
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 
 from profd import evidence
 from profd.diagnosis.contention import time_without_a_core
+from profd.diagnosis.job import Compared, Finding
 from profd.diagnosis.lines import Place, is_own, telling_line
 from profd.diagnosis.period import Period
 from profd.diagnosis.wording import SECOND, quoted, took
@@ -62,6 +63,11 @@ class Comparison:
     bad: Period
     good: Period
     excess: float  # the time to be explained
+
+    def shown_in(self, finding: Finding, bad_label: str, good_label: str) -> Finding:
+        """Returns the finding with both sides, for the report to draw."""
+        sides = Compared(bad_label, self.bad.figures), Compared(good_label, self.good.figures)
+        return replace(finding, compared=sides)
 
     def gain(self, figure: str) -> float:
         return self.bad.figures[figure] - self.good.figures[figure]

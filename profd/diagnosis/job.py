@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from profd.diagnosis.lines import Place, at_line, is_own, telling_line
 from profd.diagnosis.wording import SECOND, quoted
@@ -30,6 +30,13 @@ MAX_DETAIL = 30 * SECOND  # of traces are read for one look at some steps
 _MAX_NAMED_TRACES = 3  # in a command that a finding suggests
 
 
+class Compared(NamedTuple):
+    """One side of the comparison that gave a finding's cause."""
+
+    label: str
+    figures: dict[str, float]  # as in Period
+
+
 @dataclass(frozen=True)
 class Finding:
     check: str
@@ -37,6 +44,10 @@ class Finding:
     where: str
     suggestion: str
     evidence: dict[str, Any]
+    # These are for the report, and are no part of a row.
+    group: Group = None
+    pid: int = 0  # on the joined timeline
+    compared: tuple[Compared, ...] = ()  # the bad steps, and then the good ones
 
     @property
     def cost(self) -> float:
@@ -49,7 +60,8 @@ class Finding:
         return {self.check, "slowdown"} if "change_percent" in self.evidence else {self.check}
 
     def as_row(self) -> dict[str, Any]:
-        return dict(vars(self))
+        keys = "check", "message", "where", "suggestion", "evidence"
+        return {key: getattr(self, key) for key in keys}
 
 
 def weights_of(summary: Summary, test: Callable[[Sampled], object]) -> Counter[Stack]:
@@ -237,7 +249,7 @@ class Job:
         process = self.catalog.processes[pid]
         about: dict[str, Any] = {"job": process.job, "host": process.host, "rank": process.rank}
         about["pid"] = self.catalog.own_pids[pid] if process.is_program else None
-        return Finding(check, message, str(where), suggestion, about | evidence)
+        return Finding(check, message, str(where), suggestion, about | evidence, self.group, pid)
 
 
 def jobs_in(engine: QueryEngine, summary: Summary) -> list[Job]:

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+import statistics
 from collections import defaultdict
 from contextlib import closing
 from types import SimpleNamespace
@@ -160,8 +161,9 @@ def test_the_heat_map_shows_the_slow_rank(job):
     job.host.profctl("report", *job.slow, "-o", "report.html")
     with open_page() as page:
         page.goto((job.host.root / "report.html").as_uri())
-        middle = "rows => rows.map(row => row.querySelectorAll('rect')[15].getAttribute('opacity'))"
-        heats = list(map(float, page.locator(".heat g").evaluate_all(middle)))
+        plots = page.evaluate("timelines[0].data.plots")
+    (ranks,) = (each["series"] for each in plots if each["kind"] == "ranks")
+    heats = [statistics.median(filter(None, each["y"])) for each in ranks]
     assert len(heats) == 4
     assert heats[2] > 1.5 * max(heats[:2] + heats[3:])
 

@@ -1,5 +1,6 @@
 """The data for the report's flame graph and annotated source."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,11 +9,18 @@ from profd.gpu_names import Work
 from profd.stacks import Frame, Source, ThreadState
 from profd.summaries.reading.scopes import by_name
 from profd.summaries.reading.summary import Summary
+from profd.text import printable
 
-_MIN_FLAME_WIDTH = 0.001  # as a share of the whole; narrower boxes could not be seen
-_IDLE = "idle helpers"  # this box comes last
+_MIN_FLAME_SHARE = 0.0002  # of the time at work or idle; even a zoom would hardly show less
+_MAX_NAME_LENGTH = 120  # characters of a box's name
+_AT_WORK = "threads at work"
+_IDLE = "idle threads"
 _MAX_FILES = 20  # whose source is listed
+_MAX_LINES = 60  # of one file that took time; those with the most are listed
 _CONTEXT_LINES = 3  # before and after each line that took time
+
+# The name, count and ms of the ranges that begin on a line, by its source's id and its number.
+_Ranges = defaultdict[tuple[str, int], list[tuple[str, int, float]]]
 
 
 @dataclass
@@ -23,14 +31,12 @@ class _Call:
 
 
 class Flame(NamedTuple):
-    """One box of the flame graph."""
+    """One box of the flame graph, as flame_graph.js reads it."""
 
     name: str
-    depth: int
-    left: float  # shares of the whole
-    width: float
     ms: float
-    running: float  # a share of its own time
+    running: int  # percent of its time
+    callees: list["Flame"]
 
 
 class Line(NamedTuple):
@@ -44,6 +50,7 @@ class Line(NamedTuple):
 class Listing(NamedTuple):
     file: str
     parts: list[list[Line]]  # runs of consecutive lines
+    has_changed: bool  # other versions of it ran too
 
 
 def _is_plumbing(frame: Frame) -> bool:
@@ -52,7 +59,29 @@ def _is_plumbing(frame: Frame) -> bool:
     return is_wrapper or frame.file.startswith("<frozen importlib")
 
 
-def flame_graph(summary: Summary) -> list[Flame]:
+def _flame(name: str, call: _Call, least: float) -> Flame:
+    callees = sorted(call.callees.items(), key=lambda item: -item[1].time)
+    return Flame(
+        printable(name[:_MAX_NAME_LENGTH]),
+        round(call.time / 1e6, 3),
+        round(100 * call.running / max(call.time, 1)),
+        [_flame(*each, least) for each in callees if each[1].time >= least],
+    )
+
+
+def _pruned(name: str, call: _Call, max_boxes: int) -> Flame:
+    times, pending = [], [call]
+    while pending:
+        times.append(pending[-1].time)
+        pending += pending.pop().callees.values()
+    too_small = sorted(times)[-max_boxes] + 1 if len(times) > max_boxes else 0
+    return _flame(name, call, max(too_small, _MIN_FLAME_SHARE * call.time))
+
+
+def flame_graph(summary: Summary, max_boxes: int) -> Flame | None:
+    """Returns the root, whose callees are the threads at work and then the idle ones."""
+    if not summary.samples.total():
+        return None
     root = _Call()
     for sampled, weight in summary.samples.items():
         frames = (f for f in sampled.stack.frames if not _is_plumbing(f))
@@ -60,52 +89,58 @@ def flame_graph(summary: Summary) -> list[Flame]:
             f"{f.function} ({f.file_name})" if f.line is not None else f.function for f in frames
         )
         call = root
-        for name in ("all", _IDLE if sampled.is_idle else "at work", *names):
+        for name in ("", _IDLE if sampled.is_idle else _AT_WORK, *names):
             call = call.callees[name]
             call.time += weight
             call.running += weight * (sampled.state is ThreadState.RUNNING)
-    whole, flames, pending = summary.samples.total(), [], [(root, 0, 0)]
-    while pending:
-        caller, depth, left = pending.pop()
-        for name, call in sorted(
-            caller.callees.items(), key=lambda item: (item[0] == _IDLE, -item[1].time)
-        ):
-            if call.time >= _MIN_FLAME_WIDTH * whole:
-                shares = left / whole, call.time / whole
-                flames.append(
-                    Flame(name, depth, *shares, call.time / 1e6, call.running / call.time)
-                )
-                pending.append((call, depth + 1, left))
-                left += call.time
-    return flames
+    whole = root.callees[""]
+    kinds = [name for name in (_AT_WORK, _IDLE) if name in whole.callees]
+    callees = [_pruned(name, whole.callees[name], max_boxes // 2) for name in kinds]
+    return _flame("all threads", whole, math.inf)._replace(callees=callees)
+
+
+def _lines(
+    source: Source, weights: Counter[int], ranges: _Ranges, max_weight: int
+) -> list[list[Line]]:
+    texts = source.text.removesuffix("\n").split("\n")
+    around = range(-_CONTEXT_LINES, _CONTEXT_LINES + 1)
+    near = {line + step for line, _ in weights.most_common(_MAX_LINES) for step in around}
+    parts: list[list[Line]] = []
+    for number in sorted(near.intersection(range(1, len(texts) + 1))):
+        if not parts or parts[-1][-1].number != number - 1:
+            parts.append([])
+        weight, text = weights[number], texts[number - 1][:300].expandtabs(4).rstrip()
+        here = sorted(ranges[source.id, number], key=lambda each: -each[2])
+        parts[-1].append(Line(number, text, weight / 1e6 or None, weight / max_weight, here))
+    return parts
 
 
 def listings(summary: Summary) -> list[Listing]:
-    """The source lines that have samples or ranges. A line's time includes that of its callees."""
-    times: defaultdict[tuple[str, Source], Counter[int]] = defaultdict(Counter)
-    ranges: defaultdict[tuple[Source, int], list[tuple[str, int, float]]] = defaultdict(list)
+    """The source lines that have samples or ranges. A line's time includes that of its callees.
+
+    A file is listed once, however many processes ran it, under whichever paths.
+    """
+    times: defaultdict[str, Counter[int]] = defaultdict(Counter)  # by the source's id
+    files: dict[str, tuple[str, Source]] = {}
+    ranges: _Ranges = defaultdict(list)
     for sampled, weight in summary.samples.items():
-        for file, line, source in {frame[1:] for frame in sampled.stack.frames}:
-            if source and line and not sampled.is_idle:
-                times[file, source][line] += weight
+        frames = () if sampled.is_idle else sampled.stack.frames
+        for file, line, source in {frame[1:] for frame in frames}:
+            if source and line:
+                files.setdefault(source.id, (file, source))
+                times[source.id][line] += weight
     for name, timing in by_name(summary.all_scopes).items():
         site = summary.call_sites.get(name.name)
         if site and site.source and site.line and name.work is not Work.GPU:
-            times[site.file, site.source][site.line] += 0
-            ranges[site.source, site.line].append((name.name, timing.count, timing.total / 1e6))
+            files.setdefault(site.source.id, (site.file, site.source))
+            times[site.source.id][site.line] += 0
+            ranges[site.source.id, site.line].append((name.name, timing.count, timing.total / 1e6))
 
-    found, max_weight = [], max((max(each.values()) for each in times.values()), default=0) or 1
-    for file, source in sorted(times, key=lambda key: -max(times[key].values()))[:_MAX_FILES]:
-        weights, texts = times[file, source], source.text.removesuffix("\n").split("\n")
-        near = {
-            line + step for line in weights for step in range(-_CONTEXT_LINES, _CONTEXT_LINES + 1)
-        }
-        parts: list[list[Line]] = []
-        for number in sorted(near.intersection(range(1, len(texts) + 1))):
-            if not parts or parts[-1][-1].number != number - 1:
-                parts.append([])
-            weight, text = weights[number], texts[number - 1][:300].expandtabs(4).rstrip()
-            here = sorted(ranges[source, number], key=lambda each: -each[2])
-            parts[-1].append(Line(number, text, weight / 1e6 or None, weight / max_weight, here))
-        found.append(Listing(file, parts))
-    return found
+    versions: defaultdict[str, list[Source]] = defaultdict(list)  # by path, the longest run first
+    for id in sorted(times, key=lambda id: -max(times[id].values())):
+        versions[files[id][0]].append(files[id][1])
+    max_weight = max((max(each.values()) for each in times.values()), default=0) or 1
+    return [
+        Listing(file, _lines(source, times[source.id], ranges, max_weight), bool(others))
+        for file, (source, *others) in list(versions.items())[:_MAX_FILES]
+    ]

@@ -135,7 +135,8 @@ def _describe_slowdown(
         process, late = job.summary.processes[pid], job.summary.lateness.get(pid)
         figures |= {"collectives": process.collectives, "late_count": late.count if late else 0}
     remedy = cause.remedy or (_FOR_A_TREND if found.is_gradual else _FOR_A_SLOWDOWN)
-    return job.finding(check, pid, message, cause.where, remedy, **figures | cause.evidence)
+    finding = job.finding(check, pid, message, cause.where, remedy, **figures | cause.evidence)
+    return comparison.shown_in(finding, "Afterwards", "Before")
 
 
 def own_spikes(job: Job, pid: int) -> list[Iteration]:
@@ -266,4 +267,6 @@ def _describe_spikes(
         "cost_s": seconds(cost),
         "phase": phase.name if (phase := comparison.find(Kind.PHASE, share=MAJOR_SHARE)) else None,
     }
-    return job.finding("slow_step", pid, message, cause.where, remedy, **figures | cause.evidence)
+    evidence = figures | cause.evidence
+    finding = job.finding("slow_step", pid, message, cause.where, remedy, **evidence)
+    return comparison.shown_in(finding, what.replace("`", ""), "A normal one")

@@ -87,7 +87,7 @@ def _describe(job: Job, pid: int, cost: int) -> Finding | None:
         return None
     cause = cause_of(comparison)
     figures = {"late_count": late.count, "collectives": process.collectives}
-    return job.finding(
+    finding = job.finding(
         cause.check if cause.check in ("cpu_starved", "throttling") else "straggler",
         pid,
         f"{job.who(pid)} was{', on average,' * late.is_in_blocks} last to reach {late.count:,} of "
@@ -98,6 +98,8 @@ def _describe(job: Job, pid: int, cost: int) -> Finding | None:
         cause.remedy or _REMEDY,
         **{**figures, "cost_s": seconds(cost), "share": round(share, 3)} | cause.evidence,
     )
+    titles = (job.catalog.processes[each].title for each in (pid, peer))
+    return comparison.shown_in(finding, *titles) if bad.loop else finding
 
 
 def straggler(job: Job) -> Iterator[Finding]:

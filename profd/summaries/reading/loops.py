@@ -17,7 +17,6 @@ from profd.summaries.tables import (
     STEP_FIGURES,
     UNKNOWN,
     Floats,
-    Integers,
     StepKind,
     Table,
     reduce_runs,
@@ -31,7 +30,7 @@ GPU_STEPS = "step (on the GPU)"  # the key of the same steps, for as long as the
 MIN_NORMAL_SHARE = 0.1  # of requests; all the others may be slow ones
 _MAX_LOOPS = 8  # of one process; those with the most time are kept
 _ROWS_AT_ONCE = 250_000  # but a loop is always read whole
-_MAX_POINTS = 400  # the blocks of one loop, and the bins of its plot
+_MAX_POINTS = 400  # the blocks of one loop
 _MIN_POINTS = 64
 _MAX_TOTAL_POINTS = 200_000  # shared among the loops, to bound memory
 _NEIGHBOURS = 32  # iterations, whose median is what is usual at that time
@@ -66,9 +65,9 @@ _COLUMNS = Iteration._fields[:-2]
 class Loop:
     """The finished iterations of one process.
 
-    For diagnosis, neighbouring ones share a row of `blocks`. It has their `start`, `stop`, first
+    Neighbouring ones share a row of `blocks`. It has their `start`, `stop`, first
     `number` and greatest `memory`, and the sums of `calls`, `duration` and STEP_FIGURES. `training`
-    is the duration without NOT_TRAINING. For plots they share a bin, which lines up across ranks.
+    is the duration without NOT_TRAINING.
     """
 
     name: str
@@ -80,10 +79,6 @@ class Loop:
     blocks: Table
     typical: Iteration | None
     slowest: list[Iteration]  # those that stand out from their neighbours, in order of time
-    shift: int  # a bin's key is its iterations' number, without this many bits
-    keys: Integers
-    sums: Floats  # each bin's count, time, and time spent waiting for other ranks
-    longest: Floats
 
     @property
     def end(self) -> int:
@@ -106,14 +101,6 @@ class Loop:
     def is_concurrent(self) -> bool:
         """Whether its iterations overlap, as requests do. Their figures then count a time often."""
         return bool(self.blocks["duration"].sum() > _MAX_OVERLAP * self.span)
-
-    def widen(self, bits: int) -> None:
-        self.shift += bits
-        self.keys, bins = np.unique(self.keys >> bits, return_inverse=True)
-        sums = [np.bincount(bins, column, len(self.keys)) for column in self.sums.T]
-        longest = np.zeros(len(self.keys))
-        np.maximum.at(longest, bins, self.longest)
-        self.sums, self.longest = np.column_stack(sums), longest
 
 
 def _usual_nearby(times: Floats) -> Floats:
@@ -167,7 +154,7 @@ def _loop_of(
     # A program's last step may hold all that it does before it ends.
     last = -1 if len(warm) > 1 and table["training"][-1] > _OUTLIER_FACTOR * usual[-1] else None
 
-    loop = Loop(
+    return Loop(
         STEPS if name == GPU_STEPS else name,
         iteration(0),
         iteration(-1),
@@ -177,16 +164,7 @@ def _loop_of(
         _blocks(take(table, slice(int(positions.searchsorted(warm_up)), last)), points),
         typical,
         list(map(iteration, np.sort(slowest).tolist())),
-        0,
-        table["number"],
-        np.column_stack([calls, durations, table["communication"]]).astype(np.float64),
-        durations / calls,
     )
-    # At once as far as its numbers surely need, which saves going over them again for each bit.
-    loop.widen(max((len(np.unique(loop.keys)) // points).bit_length() - 1, 0))
-    while len(loop.keys) > points:
-        loop.widen(1)
-    return loop
 
 
 def read_loops(

@@ -49,8 +49,9 @@ def page(opened):
 
 
 def test_it_has_every_section(page):
-    sections = ["Findings", "Steps", "Counters", "Ranges and layers", "Flame graph", "Source"]
-    assert page.locator("h2").all_inner_texts() == sections
+    assert page.locator("h2").all_inner_texts() == [f"Job {HOSTILE} failed", "Source"]
+    sections = ["Findings", "Timeline", "Ranges and layers", "Flame graph"]
+    assert page.locator("h3").all_inner_texts() == sections
 
 
 def test_it_shows_the_findings(page):
@@ -60,29 +61,31 @@ def test_it_shows_the_findings(page):
 
 
 def test_names_and_source_are_not_taken_for_html(page):
-    assert page.locator("img, b").count() == 0
+    assert page.locator("img").count() == 0
+    assert "hot" not in page.locator("b").all_inner_texts()
 
 
-def test_it_plots_each_gpu_and_the_steps(page):
-    figures = page.locator("figure").all()
-    plots = {figure.locator("figcaption").inner_text(): figure for figure in figures}
-    assert plots["GPU utilization"].locator("path").count() == 2
-    line = plots[f"Duration of steps, job {HOSTILE}"].locator("path").bounding_box()
-    assert line["width"] > 300
-    assert line["height"] > 100
+def test_it_plots_each_gpu(page):
+    utilization = page.get_by_role("figure", name="GPU utilization")
+    assert utilization.locator("li").all_inner_texts() == ["GPU 0", "GPU 1"]
 
 
 def test_a_click_expands_a_scope(page):
-    deepest = page.locator("#scopes tr", has_text="block.mlp.fc")
+    deepest = page.locator(".scopes tr", has_text="block.mlp.fc")
     assert not deepest.is_visible()
-    page.locator("#scopes [aria-expanded=false]").click()
+    page.locator(".scopes [aria-expanded=false]").click()
     assert deepest.is_visible()
 
 
 def test_a_click_zooms_the_flame_graph(page):
-    frame = page.locator("#flames div", has_text="crunch").first
+    frame = page.locator(".flames button", has_text="crunch").first
     frame.click()
-    assert frame.bounding_box()["width"] == page.locator("#flames").bounding_box()["width"]
+    assert frame.bounding_box()["width"] == page.locator(".flames").evaluate("e => e.clientWidth")
+
+
+def test_a_crash_shows_its_line_among_its_neighbours(page):
+    assert "raise ValueError" in page.locator(".crash .excerpt .named").inner_text()
+    assert page.locator(".crash .excerpt tr").count() >= 3
 
 
 def test_a_hot_line_of_source_has_its_time(page):
@@ -104,5 +107,5 @@ def test_it_shows_how_each_gpu_spent_its_time(host):
     TorchTrace().steps(step).save(host.root / "torch.json")
     host.profctl("report", "torch.json", "-o", "torch.html")
     text = (host.root / "torch.html").read_text()
-    assert re.search(r"GPU 0 of .*<td>80.0 ms<td>0.* ms<td>60.\d ms", text)
+    assert re.search(r"GPU 0 of .*<td>80.0 ms</td><td>0.* ms</td><td>60.\d ms", text)
     assert "aten::op3" in text.partition('id="kernels"')[2]
