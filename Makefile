@@ -8,13 +8,14 @@ SOURCES := pyproject.toml meson.build config.toml $(shell find profd clients sys
 INSTALL := $(BIN)/pip install --quiet --config-settings=setup-args=-Dwerror=$(WERROR)
 BPF := profd/sources/stacks/sampler.bpf
 UPLOT := 1.6.32
+ZIGLANG := ziglang==0.17.1
 ZIG := .venv-bpf/bin/python -m ziglang
 # From the source's folder and with no path in it, so that the object is the same everywhere.
 COMPILE_BPF = cd $(dir $(BPF)) && $(CURDIR)/$(ZIG) cc -target bpfel-freestanding -mcpu=v3 -O2 -g \
 	-Wall -Wextra -Werror -fdebug-compilation-dir=. -fno-ident -fno-unwind-tables \
 	-fno-asynchronous-unwind-tables -c $(notdir $(BPF)).c -o
 
-.PHONY: help demo test test-unit test-long test-slow test-torch-cuda test-torch-oldest test-sim sim-traces scorecard test-gpu gpu-kit lint bpf check-bpf uplot bench bench-sim soak clean
+.PHONY: help demo test test-unit test-long test-slow test-torch-cuda test-torch-oldest test-sim sim-traces scorecard test-gpu gpu-kit lint bpf check-bpf wheels uplot bench bench-sim soak clean
 
 help:  ## Show this list
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 17
@@ -72,6 +73,9 @@ check-bpf: .venv-bpf/.installed  ## Check that the eBPF object matches its sourc
 	$(COMPILE_BPF) $(CURDIR)/.venv-bpf/rebuilt.o
 	cmp .venv-bpf/rebuilt.o $(BPF).o
 
+wheels: .venv-wheels/.installed  ## Build manylinux wheels for Python 3.10 to 3.14; needs micromamba
+	.venv-wheels/bin/python tools/build_wheels.py
+
 uplot:  ## Fetch the report's plotting library, which is committed; needs npm
 	mkdir -p build && cd build && npm pack --silent uplot@$(UPLOT)
 	tar -xzf build/uplot-$(UPLOT).tgz -C profd/analysis/report/uplot --transform 's|.*/||' \
@@ -110,7 +114,12 @@ endif
 
 .venv-bpf/.installed:
 	$(PYTHON) -m venv .venv-bpf
-	.venv-bpf/bin/pip install --quiet ziglang==0.17.1
+	.venv-bpf/bin/pip install --quiet $(ZIGLANG)
+	touch $@
+
+.venv-wheels/.installed:
+	$(PYTHON) -m venv .venv-wheels
+	.venv-wheels/bin/pip install --quiet $(ZIGLANG) auditwheel patchelf wheel
 	touch $@
 
 $(VENV)/.installed: $(SOURCES) | $(BIN)/pip

@@ -1,4 +1,4 @@
-"""Prints the watcher's findings about the job of `profctl run`, while it runs."""
+"""Prints the warnings and the watcher's findings about the job of `profctl run`, while it runs."""
 
 import contextlib
 import signal
@@ -14,25 +14,54 @@ from profd.text import finding_line
 _POLL_S = 1.5
 
 
-def _print_findings(socket: Path, job: str, began: float, is_over: threading.Event) -> None:
-    printed = set()
-    while not is_over.wait(_POLL_S):
+class _News:
+    """Prints each thing once."""
+
+    def __init__(self, job: str, began: float) -> None:
+        self._job, self._began = job, began
+        self._printed: set[object] = set()
+        self.is_over = threading.Event()
+
+    def _print(self, key: object, text: str) -> None:
+        if key not in self._printed and not self.is_over.is_set():
+            self._printed.add(key)
+            note(text)
+
+    def print_findings(self, daemon: control.Daemon) -> None:
+        findings = daemon.ask(protocol.ListFindings(), control.QUICK_TIMEOUT)["findings"]
+        for each in sorted(findings, key=lambda each: each["reported_at"]):
+            if each["evidence"]["job"] == self._job and each["reported_at"] >= self._began:
+                self._print((each["id"], each["reported_at"]), finding_line(each))
+
+    def print_warnings(self, daemon: control.Daemon) -> None:
+        """They say which parts of --torch or --asgi do not work. All ranks have the same."""
+        for client in daemon.ask(protocol.Status(), control.QUICK_TIMEOUT)["clients"]:
+            for warning in client["warnings"] if client["job"] == self._job else ():
+                if not warning.startswith("PROFD_"):  # `run` has checked those variables itself
+                    self._print(warning, warning)
+
+
+def _follow(socket: Path, news: _News, has_watcher: bool, is_private: bool) -> None:
+    polls = 0
+    while not news.is_over.wait(_POLL_S):
+        polls += 1
         # A new connection each time, since the daemon may be restarted.
         with contextlib.suppress(Error), control.Daemon(socket) as daemon:
-            findings = daemon.ask(protocol.ListFindings(), control.QUICK_TIMEOUT)["findings"]
-            for each in sorted(findings, key=lambda each: each["reported_at"]):
-                key = each["id"], each["reported_at"]
-                is_news = key not in printed and each["reported_at"] >= began
-                if each["evidence"]["job"] == job and is_news and not is_over.is_set():
-                    printed.add(key)
-                    note(finding_line(each))
+            # Warnings come as a job starts, so they are asked for less and less often. A private
+            # daemon logs them to the same stderr.
+            if polls.bit_count() == 1 and not is_private:
+                news.print_warnings(daemon)
+            if has_watcher:
+                news.print_findings(daemon)
 
 
 @contextlib.contextmanager
-def printing_findings(socket: Path, job: str, began: float) -> Iterator[None]:
+def printing_news(
+    socket: Path, job: str, began: float, has_watcher: bool, is_private: bool
+) -> Iterator[None]:
     """`began` is the job's start, in Unix seconds."""
-    is_over = threading.Event()
-    thread = threading.Thread(target=_print_findings, args=(socket, job, began, is_over))
+    news = _News(job, began)
+    thread = threading.Thread(target=_follow, args=(socket, news, has_watcher, is_private))
     thread.daemon = True
     # The thread inherits this mask, so that every signal goes to the one that relays them.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -42,4 +71,4 @@ def printing_findings(socket: Path, job: str, began: float) -> Iterator[None]:
     try:
         yield
     finally:
-        is_over.set()
+        news.is_over.set()

@@ -57,7 +57,7 @@ def _connect() -> None:
 
 
 def _load_launchers_profd() -> None:
-    """Imports profctl's own copy of profd, if it was built for this version of Python."""
+    """Imports profctl's own copy of profd, if it has been built for this version of Python too."""
     from importlib import machinery, util
 
     client = os.path.dirname(os.environ["_PROFD_LIBRARY"])
@@ -66,6 +66,21 @@ def _load_launchers_profd() -> None:
         assert spec and spec.loader
         sys.modules["profd"] = util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules["profd"])
+
+
+def _install_command() -> str:
+    """The command that gives this Python the same profd as profctl's, from where that came."""
+    import glob
+    import json
+    import shlex
+
+    packages = os.path.dirname(os.path.dirname(os.path.dirname(os.environ["_PROFD_LIBRARY"])))
+    source = "profd"
+    for path in glob.glob(glob.escape(packages) + "/profd-*.dist-info/direct_url.json"):
+        with open(path) as file:
+            origin = json.load(file)
+        source = ("git+" if "vcs_info" in origin else "") + origin["url"]
+    return shlex.quote(sys.executable) + " -m pip install " + shlex.quote(source)
 
 
 def _instrument_for_flag(name: str) -> None:
@@ -78,8 +93,9 @@ def _instrument_for_flag(name: str) -> None:
     except Exception as error:
         import json
 
-        why = "--" + name + " needs this version of profd installed in " + sys.executable
-        fact = {"pid": os.getpid(), "warning": why + ": " + str(error)[:200]}
+        why = "--" + name + " needs this version of profd installed in Python "
+        why += sys.version.split()[0] + " (" + str(error)[:200] + "). To mend that: "
+        fact = {"pid": os.getpid(), "warning": why + _install_command()}
         for package in ("profd.client", _STANDALONE_PACKAGE):
             hooks = sys.modules.get(package + "._hooks")
             if hasattr(hooks, "declare_fact") and hooks:

@@ -1,11 +1,13 @@
 """How the integration gets into a program: by `profctl run --torch`, or by `instrument()`."""
 
+import re
 import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
 
+from tests.support.host import BIN
 from tests.support.pytorch import NET, operators, require_torch, run_under_profctl
 from tests.support.sampling import PYTHONS
 from tests.support.traces import Trace
@@ -35,14 +37,21 @@ def test_run_instruments_a_python_that_lacks_profd(host):
     assert operators(run_under_profctl(host, "env", "sh", "-c", command))[: len(NET)] == NET
 
 
-def test_run_says_why_it_cannot_instrument_another_version_of_python(host):
+@pytest.mark.parametrize("has_daemon", [False, True])
+def test_run_says_at_once_how_to_instrument_another_version_of_python(host, has_daemon):
     own = "python{}.{}".format(*sys.version_info)
     others = [path for name, path in PYTHONS.items() if name not in ("own", own)]
     if not others:
         pytest.skip("needs another version of Python")
+    if has_daemon:
+        host.daemon()
     (host.root / "torch.py").touch()
-    words = ["run", "--torch", "-o", "out.json", "--", others[0], "-c", "import torch"]
-    assert "--torch needs this version of profd installed in" in host.profctl(*words).stderr
+    command = "run", "--torch", "--", others[0], "-c", "import torch; input()"
+    running = host.spawn(BIN / "profctl", *command)
+    line = next(each for each in running.stderr if "--torch" in each)
+    running.communicate("\n")
+    assert "--torch needs this version of profd installed in Python 3." in line
+    assert re.search(r"To mend that: \S+python\S* -m pip install \S+$", line)
 
 
 def test_instrument_works_after_the_model_and_optimizer_are_made(run_torch):
