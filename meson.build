@@ -10,6 +10,9 @@ if host_machine.system() != 'linux'
   error('profd runs on Linux only')
 endif
 
+# Older compilers only warn of a function that some Python's headers lack, and then call it wrongly.
+add_project_arguments('-Werror=implicit-function-declaration', language: 'c')
+
 # Inlining across files makes recording a range about 10% quicker.
 if meson.get_compiler('c').links('int main(void) { return 0; }', args: '-flto', name: '-flto')
   add_project_arguments('-flto', language: 'c')

@@ -16,7 +16,6 @@ ROUNDS = 20  # in each run
 # Without these, like processes differ by a percent or two in how often malloc gives its heap back.
 STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": 2**30, "MALLOC_MMAP_THRESHOLD_": 2**25}
 MODULE_CALLS = 2000  # in a step of the load `calls`
-MAX_SIMULATED_RUNS = 8  # the simulator takes 32 processes
 
 
 def _step_times(host, load, runs, wrapper=(), env=None):
@@ -63,6 +62,6 @@ def measure_on_simulator(host):
     for load, kernel_us in ("gpu_bound", 200), ("launch_bound", 2):
         environment = Machine(simulator, host.root / load).environment
         environment |= {"SIMGPU_KERNEL_US": kernel_us}
-        result = _step_times(host, load, min(RUNS, MAX_SIMULATED_RUNS), env=environment)
+        result = _step_times(host, load, RUNS, env=environment)
         _show(f"A step on the simulated GPU: {load}", result)
     _check(host, daemon)

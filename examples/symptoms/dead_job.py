@@ -15,8 +15,8 @@ def parse(record):
 
 
 for record in RECORDS:
+    profd.step()
     with profd.range("parse"):
         parse(record)
     with profd.range("forward"):
         time.sleep(0.05)
-    profd.step()

@@ -19,8 +19,8 @@ def update_cache(step):
 
 
 for step in range(100):
+    profd.step()
     with profd.range("forward"):
         time.sleep(0.02)
     with profd.range("update cache"):
         update_cache(step)
-    profd.step()

@@ -14,9 +14,9 @@ def log_metrics():
 
 
 for step in range(45):
+    profd.step()
     with profd.range("forward"):
         time.sleep(0.05)
     if step >= 30:
         with profd.range("log metrics"):
             log_metrics()
-    profd.step()

@@ -62,6 +62,11 @@ SELECT concat('"ph":"', ph, '"', common, id2, ',"ts":' || us(start - $base),
 FROM texts ORDER BY stop NULLS FIRST, start DESC, id
 """.replace("{not_failed}", NOT_FAILED.decode())
 
+# The watcher's marks quote the line that a finding blames.
+_DROP_QUOTED_SOURCE = """
+UPDATE events SET args = json_merge_patch(args, '{"where":null}') WHERE ph = 'i' AND cat = 'finding'
+"""
+
 _SAMPLES = """
 SELECT pid, start - $base, (args->>'weight')::BIGINT * 1000, tid,
     coalesce(task_of(args->>'track'), 0), args->>'state', args->>'stack_id'
@@ -130,6 +135,7 @@ class _Exporter:
         self._reader, self._writer = reader, writer
         self._base = {"base": writer.header.base}
         self._flows = flows
+        self._with_source = with_source
         self._chart, self._code = FlameChart(with_source), CodeTable(with_source)
         self._named_call_sites: set[tuple[int, str]] = set()
 
@@ -142,6 +148,8 @@ class _Exporter:
         ]
         self._writer.append(names, Manifest(processes=self._processes))
         for _ in self._reader.parts():
+            if not self._with_source:
+                database.execute(_DROP_QUOTED_SOURCE)
             self._writer.append(self._code_lines(), self._manifest())
             for rows in self._chunks(_LINES):
                 lines = [

@@ -76,3 +76,25 @@ def test_an_installed_package_runs(host, version, source):
     words = ["run", "-o", "other.json", "--", other_python, "-c", "1 / 0"]
     host.run(venv / "profctl", *words, env=USER_ENVIRONMENT, code=1)
     assert Trace(host.root / "other.json").marks("uncaught exception")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(2400)
+def test_one_manylinux_wheel_instruments_programs_on_every_python(host):
+    require(shutil.which("micromamba"), "micromamba")
+    subprocess.run(["make", "wheels"], cwd=CHECKOUT, check=True)
+    own = "cp{}{}".format(*sys.version_info)
+    (wheel,) = (CHECKOUT / "dist").glob(f"profd-*-{own}-*manylinux_2_28*.whl")
+    venv = host.root / "venv/bin"
+    subprocess.run([sys.executable, "-m", "venv", venv.parent], check=True)
+    subprocess.run([venv / "pip", "install", "-q", "--only-binary", ":all:", wheel], check=True)
+    pythons = sorted(CHECKOUT.glob(".venv-wheels/3.*/bin/python"))
+    assert len(pythons) == 5
+    program = host.copy_program("system/one_request")
+    for python in pythons:
+        training = host.root / python.parents[1].name / "bin"
+        subprocess.run([python, "-m", "venv", training.parent], check=True)
+        subprocess.run([training / "pip", "install", "-q", "uvicorn"], check=True)
+        words = "run", "--asgi", "-o", "out.json", "--", training / "python", program
+        host.run(venv / "profctl", *words, env=USER_ENVIRONMENT)
+        assert Trace(host.root / "out.json").one("request")["args"]["status"] == 204

@@ -2,6 +2,8 @@
  * functions, which _native.pyi documents, and the C API of api.h. */
 #include "native.h"
 
+#include <frameobject.h>
+
 #include "api.h"
 #include "writer.h"
 

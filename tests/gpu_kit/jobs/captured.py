@@ -1,15 +1,27 @@
 """Trains while `profctl start --kernels` captures some steps, and then profiles as many itself."""
 
+import statistics
 import subprocess
 import sys
 
 import torch
 
 from . import hand_back, workloads
-from .step_times import median_step_ms
 
 STEPS = 3
+TIMED_STEPS = 100
 PROFCTL = [sys.executable, "-m", "profd.cli.main"]
+
+
+def launch_bound_step_s():
+    """The median time of a small model's step, which shows what a launch costs."""
+    model, batch = workloads.make_model(workloads.SMALL), workloads.make_batch(workloads.SMALL)
+    optimizer, times = workloads.make_optimizer(model), []
+    for _ in range(TIMED_STEPS):
+        began = workloads.synchronized_time()
+        workloads.train_step(model, optimizer, batch)
+        times.append(workloads.synchronized_time() - began)
+    return statistics.median(times)
 
 
 def own_profile(step):
@@ -23,7 +35,7 @@ def own_profile(step):
 
 
 def main():
-    before_ms = median_step_ms(workloads.SMALL, 0.7)
+    before_s = launch_bound_step_s()
     model, batch = workloads.make_model(workloads.LARGE), workloads.make_batch(workloads.LARGE)
     optimizer = workloads.make_optimizer(model)
 
@@ -42,7 +54,7 @@ def main():
         paths=paths.split(),
         message=message.splitlines(),
         own=own,
-        slowdown=median_step_ms(workloads.SMALL, 0.7) / before_ms,
+        slowdown=launch_bound_step_s() / before_s,
     )
 
 

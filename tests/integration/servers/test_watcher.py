@@ -82,6 +82,9 @@ def test_a_hang_is_reported_once_and_everywhere_and_again_when_it_ends(host):
     daemon.dump()
     trace = Trace(host.export())
     assert [each["args"]["state"] for each in trace.marks("hang")] == ["new", "ended"]
+    assert not any("where" in each["args"] for each in trace.marks("hang"))
+    with_source = Trace(host.export("--source")).marks("hang")[0]
+    assert "sys.stdin.readline()" in with_source["args"]["where"]
     (saved,) = trace.marks("stack at a hang")
     assert "wait_for_storage" in str(saved["args"]["traceback"])
     assert any(path.stat().st_mode & stat.S_ISVTX for path in host.files())

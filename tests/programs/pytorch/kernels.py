@@ -160,7 +160,7 @@ def profiles_once(x):
 
 
 def profiles_meanwhile(x):
-    trainer = Trainer(x)
+    trainer = Trainer(x, [1] * 6)  # a full queue then drains within the 2 s that profd waits
     trainer.run(lambda: is_being_captured() and own_profile(trainer))
 
 

@@ -20,7 +20,7 @@
 #define DEVICE_BYTES (80ULL << 30)
 
 enum {
-    MAX_CONTEXTS = 32, /* one for each process that ever uses a GPU */
+    MAX_CONTEXTS = 64, /* one for each process that ever uses a GPU */
     MAX_RANKS = 4,
     MAX_STREAMS = 192, /* PyTorch makes 128 at once */
     QUEUE_LENGTH = 1024,

@@ -89,7 +89,8 @@ def test_a_crash_shows_its_line_among_its_neighbours(page):
 
 
 def test_a_hot_line_of_source_has_its_time(page):
-    assert re.match(r"\d.* m?s", page.locator(".source tr", has_text="<b>hot</b>").inner_text())
+    line = page.locator(".source:not(.excerpt) tr", has_text="<b>hot</b>")
+    assert re.match(r"\d.* m?s", line.inner_text())
 
 
 def test_source_can_be_left_out(host):
