@@ -34,7 +34,7 @@ FROM valued LEFT JOIN kept USING (name, category, domain, value) GROUP BY ALL
 
 
 def timings_by_value(catalog: Catalog, arg: str) -> dict[tuple[Name, str], Timing]:
-    """A value is given as text, in JSON's form unless it is a string."""
+    """Returns the timing of each name and value. A value that is not a string is given as JSON."""
     if deleted := catalog.describe_deleted():
         log.warning("%s; only traces have args, so that time is left out", deleted)
     pointer = "/" + arg.replace("~", "~0").replace("/", "~1")

@@ -25,7 +25,7 @@ _MIN_SHARE = 0.01  # of the largest total, for a name to matter
 # Calls in one run share its noise, so thousands of them count as no more than this many.
 _INDEPENDENT_CALLS = 50
 _SIGMAS = 3  # the width of a median's confidence interval, in standard errors on each side
-_MIN_LAYERS = 3  # to tell a general change by
+_MIN_LAYERS = 3  # that are needed to detect a change that all layers share
 # A layer has changed by itself if its change is this many times the general one, plus the margin.
 _STANDS_OUT = 1.5
 _MARGIN = 0.1
@@ -120,8 +120,8 @@ def _mark_general(rows: list[Row], a: dict[Name, Timing], b: dict[Name, Timing])
 
 
 def _layers_margin(a: Sampling, b: Sampling) -> float:
-    """The ns by which two runs' steps may differ, only since one had layers in more of them."""
-    # A median is that of the steps with layers, once those are the most.
+    """Returns the ns by which steps may differ only because more of one run's had layers."""
+    # Once over half of the steps have layers, the median step has their whole cost.
     medians_differ = (a.share > 0.5) != (b.share > 0.5)
     return max(a.step_cost, b.step_cost) * (1 if medians_differ else abs(a.share - b.share))
 
@@ -178,7 +178,7 @@ class Diff(NamedTuple):
 
 
 def diff(before: QueryEngine, after: QueryEngine, name: str | None = None) -> Diff:
-    """Has a row for each name. Without `name`, it leaves out those too small to matter."""
+    """Returns a row for each name. Without `name`, those too small to matter are left out."""
     pattern = name_pattern(name)
     query = Query(wanted=pattern) if pattern else QUERY
     summaries = [each.summarize(query) for each in (before, after)]

@@ -36,7 +36,7 @@ def _wait_rows(gpus: list[Timeline]) -> list[dict[str, Any]]:
 
 
 def _gpu_row(engine: QueryEngine, gpus: list[Timeline]) -> dict[str, Any]:
-    """`gpus` are the captures of one GPU. The time between them is in no figure."""
+    """Adds up `gpus`, the captures of one GPU. The time between captures is not counted."""
     pid, device = gpus[0].profile.pid, gpus[0].device
     process = engine.catalog.processes[pid]
     communication = sum(total(each.communication) for each in gpus)
@@ -164,7 +164,7 @@ def _with_texts(profile: Profile) -> Table:
 def add_kernel_table(
     engine: QueryEngine, database: DuckDBPyConnection, process_columns: str
 ) -> None:
-    """`database` must have the table `processes`."""
+    """Creates the view `kernels`. `database` must have the table `processes`."""
     database.execute(_CREATE)
     for profile in profiles_of(engine):
         database.register("records", _with_texts(profile))

@@ -19,7 +19,7 @@ _RENAMES_BY_POSITION = ("column_name_alias", "aliases")
 
 
 def words_in(query: str) -> set[str]:
-    """Has every table and column that the query names, among other words."""
+    """Returns the query's words, which include every table and column that it names."""
     return set(re.findall(r"\w+", query.lower()))
 
 
@@ -33,7 +33,7 @@ def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
 
 
 def reads_only_named_columns(database: DuckDBPyConnection, query: str) -> bool:
-    """It is False if in doubt, as for anything but a SELECT."""
+    """Returns False if the query may read a column that it does not name, or is no SELECT."""
     (text,) = database.execute(f"SELECT json_serialize_sql({literal(query)})").fetchall()[0]
     try:
         tree = msgspec.json.decode(text)

@@ -63,8 +63,8 @@ class Outcomes:
         exits = {pid: self.exit_of(pid) for pid in pids}
         ends = {pid: self._catalog.presence[pid].last if exits[pid] else math.inf for pid in pids}
         # A connection such as `profctl mark`'s says nothing of how the job went.
-        telling = [pid for pid in pids if exits[pid] != Exit()]
-        attempt = self._last_attempt(telling or pids, ends)
+        with_status = [pid for pid in pids if exits[pid] != Exit()]
+        attempt = self._last_attempt(with_status or pids, ends)
         by_processes = self._of_processes({pid: exits[pid] for pid in attempt}, ends)
         if by_processes in (Outcome.RUNNING, Outcome.VANISHED):
             return by_processes
@@ -88,7 +88,8 @@ class Outcomes:
         causes = [pid for pid in leaders if outcomes[pid] is not Outcome.FINISHED]
         if not causes:
             return Outcome.FINISHED
-        # A launcher fails whatever befell its workers. But those that it told to end are no cause.
+        # A launcher fails however its workers ended, so a worker that failed or got SIGKILL
+        # shortly before may be the real cause. Workers that it asked to end are not.
         sudden = {pid for pid, exit in exits.items() if exit and exit.signal == signal.SIGKILL}
         causes += [
             pid

@@ -12,7 +12,7 @@ from profd.analysis.by_arg import timings_by_value
 from profd.analysis.code_tree import code_rows
 from profd.analysis.kernel_tables import gpu_rows, kernel_time_by_scope, kernel_timings
 from profd.diagnosis.account import ALL_PHASES, account
-from profd.diagnosis.job import QUERY, Job, jobs_in
+from profd.diagnosis.job import QUERY, Job, program_jobs
 from profd.errors import UsageError
 from profd.events import RESERVED_ARGS, STEP
 from profd.evidence import WITHOUT_LAYERS
@@ -124,7 +124,7 @@ class Request:
         )
 
 
-def gpu_facts(name: Name, timing: Timing) -> Row:
+def _gpu_columns(name: Name, timing: Timing) -> Row:
     """A row's GPU columns. They are empty for ranges that are too short for NVML to resolve."""
     use = timing.gpu
     # Steps follow one another, so together they are long enough even if each is too short.
@@ -138,7 +138,7 @@ def gpu_facts(name: Name, timing: Timing) -> Row:
     }
 
 
-def row_of(name: Name, timing: Timing) -> Row:
+def _row_of(name: Name, timing: Timing) -> Row:
     quantiles = (timing.quantile(share) for share in (0.5, 0.9, 0.99))
     times = timing.total, timing.own, timing.shortest, timing.longest, timing.mean, *quantiles
     return {
@@ -147,13 +147,13 @@ def row_of(name: Name, timing: Timing) -> Row:
         "domain": name.domain or None,
         "count": timing.count,
         **{f"{key}_ms": round(ns / 1e6, 6) for key, ns in zip(_TIMES, times, strict=True)},
-        **gpu_facts(name, timing),
+        **_gpu_columns(name, timing),
     }
 
 
 def _row_with_steps(name: Name, timing: Timing, steps: int) -> Row:
     """Adds the figures that mean the same whether or not layers were sampled."""
-    return row_of(name, timing) | {
+    return _row_of(name, timing) | {
         "per_step_ms": round(timing.total / steps / 1e6, 6) if steps else None,
         "recorded": timing.recorded,
     }
@@ -199,9 +199,10 @@ def _counter_rows(summary: Summary, catalog: Catalog) -> Iterable[Row]:
 
 
 def _scope_rows(summary: Summary, engine: QueryEngine) -> Tree:
-    """A kernel has no row, but counts for the ranges that launched it.
+    """Returns the rows of the view by scope.
 
-    Nor has a call of CUDA's that a capture drew beside its thread, whose time some range has.
+    Kernels get no rows, and their time goes to the ranges that launched them. CUDA calls that a
+    capture drew beside their thread get none either, since some range already has their time.
     """
     kernels = kernel_time_by_scope(engine)
     none = dict.fromkeys(("kernel_ms", "kernel_self_ms"))
@@ -214,6 +215,11 @@ def _scope_rows(summary: Summary, engine: QueryEngine) -> Tree:
         for path, timing in regroup(scopes.items(), unnumbered).items()
         if path[0].category not in (*ON_A_STREAM, CUDA_CALL)
     }
+
+
+def _as_tree(rows: Iterable[Row]) -> Tree:
+    """Makes a flat table a tree in which every row is a root."""
+    return {(number,): row for number, row in enumerate(rows)}
 
 
 def _rows(summary: Summary, engine: QueryEngine, by: str) -> Tree:
@@ -229,7 +235,7 @@ def _rows(summary: Summary, engine: QueryEngine, by: str) -> Tree:
         rows = ({"rank": rank} | row for rank, each in by_rank for row in _flat_rows(each, by_name))
     else:
         rows = _flat_rows(summary.all_scopes, _by_operator if by == "op" else by_name)
-    return {(number,): row for number, row in enumerate(rows)}
+    return _as_tree(rows)
 
 
 def _flat_rows(scopes: Scopes, group: Callable[[Scopes], dict[Name, Timing]]) -> list[Row]:
@@ -271,7 +277,7 @@ def arrange(summary: Summary, engine: QueryEngine, request: Request) -> tuple[li
 
 
 def _arranged(rows: Tree, request: Request) -> tuple[list[Row], int]:
-    """A tree keeps the ancestors of the rows that are chosen."""
+    """Sorts, filters and limits rows. The ancestors of each chosen row are kept too."""
     pattern = name_pattern(request.name)
     order = _ordered(rows, request)
     matches = [
@@ -289,42 +295,38 @@ def _arranged(rows: Tree, request: Request) -> tuple[list[Row], int]:
 
 
 def _by_step(engine: QueryEngine, request: Request) -> tuple[list[Row], int]:
-    """A job can have millions of steps, so the limit is applied as they come."""
+    """Applies the limit while the steps are read, since a job can have millions."""
     shown: list[Row] = []
     left_out = 0
     steps = engine.each_step(request.query)
     while some := list(islice(steps, _STEPS_AT_ONCE if request.limit else None)):
         shown += (
-            {"job": job if isinstance(job, str) else f"(pid {job})"} | row_of(name, timing)
+            {"job": job if isinstance(job, str) else f"(pid {job})"} | _row_of(name, timing)
             for job, name, timing in some
         )
-        shown, more = _arranged({(number,): row for number, row in enumerate(shown)}, request)
+        shown, more = _arranged(_as_tree(shown), request)
         left_out += more
     return shown, left_out
 
 
 def _by_arg(catalog: Catalog, arg: str, request: Request) -> tuple[list[Row], int]:
-    """Its rows have no self time, since a range's children need not have the arg."""
+    """Returns rows with no self time, since a range's children need not have the arg."""
     timings = timings_by_value(catalog, f"{arg}_" if arg in RESERVED_ARGS else arg)
-    rows: Tree = {
-        (number,): row_of(name, timing) | {"value": value, "self_ms": None}
-        for number, ((name, value), timing) in enumerate(sorted(timings.items()))
-    }
-    return _arranged(rows, request)
+    rows = (
+        _row_of(name, timing) | {"value": value, "self_ms": None}
+        for (name, value), timing in sorted(timings.items())
+    )
+    return _arranged(_as_tree(rows), request)
 
 
 def _kernel_rows(engine: QueryEngine) -> list[Row]:
     of_ranges = ("domain", "self_ms", "gpu_utilization", "energy_j", "gpu_note")
-    rows = (row_of(name, timing) | more for name, timing, more in kernel_timings(engine))
+    rows = (_row_of(name, timing) | more for name, timing, more in kernel_timings(engine))
     return [{key: value for key, value in row.items() if key not in of_ranges} for row in rows]
 
 
-def programs_jobs(engine: QueryEngine, summary: Summary) -> list[Job]:
-    return [job for job in jobs_in(engine, summary) if job.group is not None]
-
-
 def by_phase(jobs: list[Job], request: Request) -> tuple[list[Row], int]:
-    """The phases of several jobs add up."""
+    """Returns a row for each phase, added up over all the jobs."""
     times = sum(map(account, jobs), Counter[str]())
     rows: Tree = {
         (name,): {
@@ -345,10 +347,10 @@ def stats(engine: QueryEngine, request: Request) -> tuple[list[Row], int]:
         return _by_arg(engine.catalog, request.arg, request)
     if request.by in ("gpu", "kernel"):
         rows = gpu_rows(engine) if request.by == "gpu" else _kernel_rows(engine)
-        return _arranged({(number,): row for number, row in enumerate(rows)}, request)
+        return _arranged(_as_tree(rows), request)
     summary = engine.summarize(request.query)
     if request.by == "phase":
-        return by_phase(programs_jobs(engine, summary), request)
+        return by_phase(program_jobs(engine, summary), request)
     return arrange(summary, engine, request)
 
 

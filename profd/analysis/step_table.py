@@ -40,7 +40,7 @@ WHERE end_ns >= {{since}} AND time_ns <= {{until}} ORDER BY time_ns, cpu.process
 
 
 def add_step_table(engine: QueryEngine, database: DuckDBPyConnection, process_columns: str) -> None:
-    """`database` must have the table `processes`."""
+    """Creates the view `steps`. `database` must have the table `processes`."""
     selection = engine.catalog.selection
     with tempfile.TemporaryDirectory(prefix="profd-") as scratch:
         path = literal(Path(scratch, "steps.parquet"))

@@ -37,7 +37,7 @@ def _say_what_was_recorded(catalog: Catalog, status: dict[str, Any]) -> None:
 
 
 def _is_worth_analysing(catalog: Catalog) -> bool:
-    """Loading the analysis takes longer than a brief command does."""
+    """Whether to load the analysis, which takes longer than a brief command does."""
     parts = [catalog.presence[pid] for pid, each in catalog.processes.items() if each.is_program]
     length = max(part.last for part in parts) - min(part.first for part in parts) if parts else 0
     has_failed = any(each not in (Exit(), Exit(code=0)) for each in catalog.exits.values())
@@ -59,7 +59,10 @@ def report(
     began: int,
     output: Path | None,
 ) -> None:
-    """Raises Error if nothing was recorded. `began` is the job's start, in Unix ns."""
+    """Finishes the job's trace, exports it if there is an `output`, and prints its summary.
+
+    Raises Error if nothing was recorded. `began` is the job's start, in Unix ns.
+    """
     with control.WatchedDaemon(socket) as daemon:
         if daemon.ask(protocol.Status()).get("takes_command_exit"):
             daemon.ask(protocol.CommandExit(job=job, code=code))

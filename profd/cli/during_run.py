@@ -14,8 +14,8 @@ from profd.text import finding_line
 _POLL_S = 1.5
 
 
-class _News:
-    """Prints each thing once."""
+class _NoticePrinter:
+    """Prints each warning and finding of one job once."""
 
     def __init__(self, job: str, began: float) -> None:
         self._job, self._began = job, began
@@ -34,34 +34,37 @@ class _News:
                 self._print((each["id"], each["reported_at"]), finding_line(each))
 
     def print_warnings(self, daemon: control.Daemon) -> None:
-        """They say which parts of --torch or --asgi do not work. All ranks have the same."""
+        """Prints which parts of --torch or --asgi do not work, once for all the ranks."""
         for client in daemon.ask(protocol.Status(), control.QUICK_TIMEOUT)["clients"]:
             for warning in client["warnings"] if client["job"] == self._job else ():
                 if not warning.startswith("PROFD_"):  # `run` has checked those variables itself
                     self._print(warning, warning)
 
 
-def _follow(socket: Path, news: _News, has_watcher: bool, is_private: bool) -> None:
+def _follow(socket: Path, printer: _NoticePrinter, has_watcher: bool, is_private: bool) -> None:
     polls = 0
-    while not news.is_over.wait(_POLL_S):
+    while not printer.is_over.wait(_POLL_S):
         polls += 1
         # A new connection each time, since the daemon may be restarted.
         with contextlib.suppress(Error), control.Daemon(socket) as daemon:
             # Warnings come as a job starts, so they are asked for less and less often. A private
             # daemon logs them to the same stderr.
             if polls.bit_count() == 1 and not is_private:
-                news.print_warnings(daemon)
+                printer.print_warnings(daemon)
             if has_watcher:
-                news.print_findings(daemon)
+                printer.print_findings(daemon)
 
 
 @contextlib.contextmanager
-def printing_news(
+def printing_notices(
     socket: Path, job: str, began: float, has_watcher: bool, is_private: bool
 ) -> Iterator[None]:
-    """`began` is the job's start, in Unix seconds."""
-    news = _News(job, began)
-    thread = threading.Thread(target=_follow, args=(socket, news, has_watcher, is_private))
+    """Polls the daemon on a thread while the block runs.
+
+    `began` is the job's start, in Unix seconds.
+    """
+    printer = _NoticePrinter(job, began)
+    thread = threading.Thread(target=_follow, args=(socket, printer, has_watcher, is_private))
     thread.daemon = True
     # The thread inherits this mask, so that every signal goes to the one that relays them.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -71,4 +74,4 @@ def printing_news(
     try:
         yield
     finally:
-        news.is_over.set()
+        printer.is_over.set()

@@ -78,7 +78,7 @@ def _point_to_private_daemons(command: str) -> None:
 
 
 def _set_up_warnings() -> None:
-    """Prints each only once, though a command may read a damaged file several times."""
+    """Prints each warning only once, though a command may read a damaged file several times."""
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:

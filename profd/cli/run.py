@@ -19,7 +19,7 @@ from typing import Any
 
 from profd import config, control, protocol
 from profd.cli import ONE_BLAS_THREAD
-from profd.cli.during_run import printing_news
+from profd.cli.during_run import printing_notices
 from profd.cli.terminal import note
 from profd.client.tools import other_nvtx_tool
 from profd.errors import Error, UnresponsiveDaemonError, UsageError
@@ -171,7 +171,7 @@ def run(arguments: argparse.Namespace) -> None:
         environment = recording_environment(
             environment, socket, job, arguments.torch, arguments.asgi
         )
-        with printing_news(socket, job, began / 1e9, has_watcher, is_private=bool(private)):
+        with printing_notices(socket, job, began / 1e9, has_watcher, is_private=bool(private)):
             code = child.run(command, environment)
         note(f"job {job} {_outcome(code, time.monotonic() - began_monotonic)}")
         is_complete = _finish_recording(socket, private, job, code, began, output)

@@ -10,7 +10,7 @@ from profd.cli import stats as stats_command
 from profd.cli.output import milliseconds
 from profd.cli.terminal import note, width_of
 from profd.diagnosis.advice import advise
-from profd.diagnosis.job import QUERY, Job
+from profd.diagnosis.job import QUERY, Job, program_jobs
 from profd.gpu_names import LAUNCH_TIME_NOTE
 from profd.summaries.catalog import SummaryCatalog
 from profd.summaries.engine import open_engine
@@ -63,14 +63,17 @@ def _phase_lines(jobs: list[Job], width: int | None) -> list[str]:
 
 
 def print_summary(catalog: SummaryCatalog, selector: str) -> None:
-    """`selector` has the words that choose this job in a later command."""
+    """Prints the job's largest ranges, its phases and its findings to stderr.
+
+    `selector` has the arguments that choose this job in a later command.
+    """
     width = width_of(sys.stderr)
     with open_engine(_last_files(catalog)) as engine:
         summary = engine.summarize(QUERY)
         view = "name" if any(summary.scopes.values()) else "code"
         rows, _ = stats.arrange(summary, engine, stats.Request(view, limit=_MAX_ROWS))
         findings = advise(engine, summary)
-        phases = _phase_lines(stats.programs_jobs(engine, summary), width)
+        phases = _phase_lines(program_jobs(engine, summary), width)
     lines = ["", *stats_command.lines(rows, view, width)] if rows else []
     if stats.shows_launch_time(rows, catalog):
         lines += textwrap.wrap(LAUNCH_TIME_NOTE, width or 100)

@@ -1,6 +1,6 @@
 """Query the traces, in DuckDB's SQL. `DESCRIBE ranges` lists a table's columns.
 
-tables: steps, ranges, marks, counters, samples, frames, processes
+tables: steps, ranges, kernels, marks, counters, samples, frames, processes
 
 examples:
   profctl sql "SELECT name, max(duration_ms) FROM ranges GROUP BY ALL ORDER BY 2 DESC" --last 1h

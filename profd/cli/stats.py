@@ -21,7 +21,6 @@ from profd.analysis.stats import (
     Request,
     Row,
     by_phase,
-    programs_jobs,
     sampling_note,
     shows_launch_time,
     stats,
@@ -30,7 +29,7 @@ from profd.cli import output, traces
 from profd.cli.output import milliseconds
 from profd.cli.terminal import note, table_lines, truncate, width_of
 from profd.diagnosis.account import pace
-from profd.diagnosis.job import Job
+from profd.diagnosis.job import Job, program_jobs
 from profd.gpu_names import LAUNCH_TIME_NOTE, title_of
 from profd.summaries.names import OTHER_NAMES
 from profd.text import count, printable
@@ -54,6 +53,7 @@ _GPU_NOTES = {
     "too short": "short: these ranges are briefer than the GPU's counters can resolve",
 }
 _KERNELS_NOTE = "KERNELS: the GPU's time for what it launched, in the steps that have kernels"
+_NO_KERNELS = "kernels; `profctl start --steps 5 --kernels` captures them"
 # What the traces lack when a view has no rows.
 _MISSING_BY_VIEW = {
     "op": "operators; profd.op() makes them{with_torch}",
@@ -61,8 +61,8 @@ _MISSING_BY_VIEW = {
     "phase": "programs",
     "code": "samples or call sites",
     "counter": "counters",
-    "gpu": "kernels; `profctl start --steps 5 --kernels` captures them",
-    "kernel": "kernels; `profctl start --steps 5 --kernels` captures them",
+    "gpu": _NO_KERNELS,
+    "kernel": _NO_KERNELS,
 }
 
 
@@ -153,7 +153,7 @@ def _gpu_title(row: Row) -> str:
 
 
 def _idle_lines(row: Row) -> list[str]:
-    """What is below the table of GPUs."""
+    """Returns the lines below the table of GPUs: one GPU's longest gaps and costliest waits."""
     found = [f"{_gpu_title(row)} was idle longest for:"] * bool(row["longest_gaps"])
     found += (f"{milliseconds(gap['idle_ms']):>10}  {gap['doing']}" for gap in row["longest_gaps"])
     found += ["Its idle time after the CPU had waited for it:"] * bool(row["waits"])
@@ -237,7 +237,7 @@ def run(arguments: argparse.Namespace) -> None:
     with traces.open_engine(arguments) as engine:
         jobs = []
         if request.by == "phase":
-            jobs = programs_jobs(engine, engine.summarize(request.query))
+            jobs = program_jobs(engine, engine.summarize(request.query))
         rows, more = by_phase(jobs, request) if jobs else stats(engine, request)
         has_torch = any(
             "torch" in dict(each.versions) for each in engine.catalog.processes.values()

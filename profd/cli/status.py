@@ -51,7 +51,7 @@ def gpu_row(gpu: dict[str, Any]) -> list[object]:
 
 
 def describe_sampler(sampler: dict[str, Any]) -> str:
-    """Words a `sampler` object of the daemon's reply: the daemon's, or a client's."""
+    """Describes a `sampler` object of the daemon's reply: the daemon's, or a client's."""
     text = sampler["backend"]
     if text != "off" and "rate" in sampler:
         text += f" at {sampler['rate']:g} Hz"
@@ -75,7 +75,7 @@ def sampling_problems(status: dict[str, Any]) -> list[str]:
 
 
 def finding_lines(status: dict[str, Any]) -> list[str]:
-    """The active ones come first. An older daemon has none."""
+    """Returns a line for each finding, the active ones first. An older daemon sends none."""
     return [
         f"{local_time(int(each['reported_at']))} {finding_line(each)}"
         for each in status.get("findings", [])[:_MAX_FINDINGS_SHOWN]

@@ -81,7 +81,7 @@ class Pace(NamedTuple):
 
 
 def pace(job: Job) -> Pace | None:
-    """Returns None if the job took too few steps to have a usual one."""
+    """Returns the job's step time and throughput, or None if it has no step after its warm-up."""
     loops = [loop for _, each in job.processes if (loop := each.steps) and loop.timing.count]
     if not loops:
         return None

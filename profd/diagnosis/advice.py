@@ -24,7 +24,7 @@ from profd.diagnosis.checks import (
     updates,
     waiting,
 )
-from profd.diagnosis.job import QUERY, Finding, Job, jobs_in
+from profd.diagnosis.job import QUERY, Finding, Job, jobs_in, program_jobs
 from profd.evidence import RSS, RUN_QUEUE_DELAY
 from profd.kernels.loading import has_kernels, profiles_of
 from profd.kernels.profile import Profile
@@ -53,7 +53,7 @@ _IN_ORDER: tuple[Callable[[Job], Iterator[Finding]], ...] = (
     *(kernels.expensive_operation, expensive.expensive_operation),
     *(memory.memory_growth, losses.data_loss),
 )
-# Another tool's ranges on the CPU say little of a job whose kernels it has too.
+# These judge by CPU time, so they are skipped for another tool's trace that has kernels.
 _BY_THE_CPUS_TIME = (
     *(steps.slowdown, waiting.input_bound, waiting.communication, stragglers.straggler),
     expensive.expensive_operation,
@@ -89,13 +89,13 @@ def _explains_growth(earlier: Finding, growth: Finding) -> bool:
     facts = earlier.evidence
     if facts.get("out_of_memory"):  # its message has the growth
         return bool(facts["pid"] == growth.evidence["pid"])
-    # A compiler keeps all that it has made.
+    # Memory grows while a function is recompiled, since every compiled version is kept.
     is_compiling = earlier.check == "recompilation" and not facts["hit_limit"]
     return is_compiling and growth.evidence["counter"] == RSS
 
 
 def _is_explained(finding: Finding, earlier: list[Finding]) -> bool:
-    """`earlier` are the findings so far about its job."""
+    """Whether `earlier`, the findings so far about its job, make this one redundant."""
     check, facts = finding.check, finding.evidence
     checks = {each.check for each in earlier}
     if check in _ONCE_FOR_A_JOB and check in checks:
@@ -148,12 +148,15 @@ def _latest_timelines(job: Job, profiles: list[Profile]) -> list[Timeline]:
 def advise(
     engine: QueryEngine, summary: Summary | None = None, with_kernels: bool = True
 ) -> list[Finding]:
-    """`summary` is the answer to QUERY, if the caller has it already."""
+    """Returns the findings of all the jobs: hangs and deaths first, then the most costly.
+
+    `summary` is the answer to QUERY, if the caller has it already.
+    """
     findings: list[Finding] = []
     for job in jobs_in(engine, summary or engine.summarize(QUERY)):
         job.timelines = _latest_timelines(job, profiles_of(engine) if with_kernels else [])
         skipped = _BY_THE_CPUS_TIME if job.timelines and job.is_foreign else ()
-        # A job's finding may have named its throttled GPU, whose own turn comes last.
+        # The GPUs are checked last, so a job's finding may have named a throttled one already.
         named = {each.evidence["uuid"] for each in findings if each.check == "throttling"}
         own: list[Finding] = []
         for finding in (each for check in _IN_ORDER if check not in skipped for each in check(job)):
@@ -166,7 +169,7 @@ def advise(
 
 def describe_limits(engine: QueryEngine, summary: Summary, jobs: list[Job] | None = None) -> str:
     """Says what was checked and what could not be, for when there is no finding."""
-    jobs = jobs or [job for job in jobs_in(engine, summary) if job.group is not None]
+    jobs = jobs or program_jobs(engine, summary)
     has_torch = any(job.has_torch for job in jobs)
     has_steps = has_torch or any(each.steps for job in jobs for _, each in job.processes)
     no_steps = "too few steps" if has_steps else "no steps; `--torch` or profd.step() marks them"

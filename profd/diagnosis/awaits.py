@@ -12,7 +12,7 @@ from profd.diagnosis.cause import Cause
 from profd.diagnosis.compare import MIN_SHARE
 from profd.diagnosis.contention import what_had_the_core
 from profd.diagnosis.follow import FOR_THE_GIL
-from profd.diagnosis.lines import Place, evidence_of, is_own, lines_of, telling_line
+from profd.diagnosis.lines import Place, dominant_line, evidence_of, is_own, lines_of
 from profd.diagnosis.traffic import Request, Traffic, Weights
 from profd.diagnosis.wording import NO_LINE, quoted, took
 from profd.evidence import LOOP_LAG
@@ -76,12 +76,12 @@ def _awaits_a_thread(stack: Stack) -> bool:
 
 
 def _queues_for_a_thread(stack: Stack) -> bool:
-    """anyio, and so Starlette, has tasks wait at a limiter when all its threads are taken."""
+    """Whether a task waits at anyio's limiter, as in Starlette when all threads are taken."""
     return _awaits_a_thread(stack) and "acquire" in _library_calls(stack)
 
 
 def _awaits_a_lock(stack: Stack) -> bool:
-    """Or a semaphore, as for a pool of connections."""
+    """Whether a task awaits a lock, or a semaphore such as that of a connection pool."""
     last = stack.frames[-1]
     return last.function.rpartition(".")[2].startswith("acquire") and not is_own(last)
 
@@ -101,9 +101,12 @@ def _is_pools_work(sample: Sample) -> bool:
 def _in_the_pool(
     bad: Traffic, awaits: Weights, window: Window, usual: Mapping[Stack, float]
 ) -> Cause | None:
-    """`usual` is what the pool's threads do in a window of that length."""
+    """Finds what the thread pool was doing while requests awaited it.
+
+    `usual` is what the pool's threads normally do in a window of that length.
+    """
     work = bad.samples(lambda each: each.tid != bad.tid and _is_pools_work(each), window)
-    if not (found := telling_line(work, usual) or telling_line(work)):
+    if not (found := dominant_line(work, usual) or dominant_line(work)):
         return None
     place = found[0]
     threads = len(bad.threads(lambda each: each.tid != bad.tid and _is_in_a_pool(each)))
@@ -120,7 +123,10 @@ def _in_the_pool(
 
 
 def _lines_that_hold(frame: Frame) -> range:
-    """Those of the `with` that takes a lock at this frame's line, or else all the later ones."""
+    """Returns the lines that hold the lock which this frame's line takes.
+
+    They are the body of its `with` statement, or all later lines if it is not one.
+    """
     line = frame.line or 0
     with contextlib.suppress(SyntaxError, ValueError, RecursionError):
         for node in ast.walk(ast.parse(frame.source.text if frame.source else "")):
@@ -130,7 +136,7 @@ def _lines_that_hold(frame: Frame) -> range:
 
 
 def _convoy(text: str, place: Place, others: Mapping[Stack, float]) -> Cause:
-    """Whoever holds the lock is in the function that takes it."""
+    """Describes a queue for a lock. Its holder is sought in the function that takes the lock."""
     frame = place.frames[place.lead]
     lines = _lines_that_hold(frame)
     inside = {
@@ -139,7 +145,7 @@ def _convoy(text: str, place: Place, others: Mapping[Stack, float]) -> Cause:
         if any(each[:2] == frame[:2] and (each.line or 0) in lines for each in stack.frames)
     }
     text += f" in {quoted(place.function)}."
-    if holder := telling_line(inside):
+    if holder := dominant_line(inside):
         text += f" Whichever held it was mostly at {holder[0]}."
     return _at(place, text, _FOR_A_LOCK, "lock")
 
@@ -147,7 +153,7 @@ def _convoy(text: str, place: Place, others: Mapping[Stack, float]) -> Cause:
 def _of_await(
     bad: Traffic, place: Place, awaits: Weights, window: Window, usual: Mapping[Stack, float]
 ) -> Cause:
-    """`awaits` are those of all the requests of that time."""
+    """Returns the cause of a slow await. `awaits` has those of all requests in the window."""
     if _awaits_a_thread(place.stack) and (cause := _in_the_pool(bad, awaits, window, usual)):
         return cause
     if _awaits_a_lock(place.stack):
@@ -159,10 +165,10 @@ def _of_await(
 def cause_of_request(traffic: Traffic, request: Request, normal: list[Request]) -> Cause:
     window = request.start, request.stop
     own = traffic.callbacks(lambda s: s.task == request.task and request.start < s.at)
-    if own.total() >= request.duration / 2 and (found := telling_line(own)):
+    if own.total() >= request.duration / 2 and (found := dominant_line(own)):
         text = f"It held the event loop for about {took(min(own.total(), request.duration))}."
         return _at(found[0], text, MOVE_OFF_THE_LOOP, "code")
-    if not (found := telling_line(traffic.awaits_of([request]), traffic.awaits_of(normal))):
+    if not (found := dominant_line(traffic.awaits_of([request]), traffic.awaits_of(normal))):
         return Cause("", "no mark shows what it awaited", evidence={"cause": None, "stack": None})
     place, time = found
     is_around = [r for r in traffic.requests if r.start < request.stop and r.stop > request.start]
@@ -186,7 +192,7 @@ def _holder_of_the_gil(bad: Traffic, good: Traffic, counts_pool: bool) -> Cause 
         return is_running and (counts_pool or not _is_in_a_pool(sample))
 
     usual = _scaled(good.samples(is_rival), bad.length / good.length)
-    found = telling_line(bad.samples(is_rival), usual)
+    found = dominant_line(bad.samples(is_rival), usual)
     if not found or found[1] < _MIN_THREAD_GAIN * bad.length or found[0].frames[0].line is None:
         return None
     text = (
@@ -199,7 +205,7 @@ def _holder_of_the_gil(bad: Traffic, good: Traffic, counts_pool: bool) -> Cause 
 def _slower_code(bad: Traffic, good: Traffic) -> Cause | None:
     after, before = (_scaled(each.callbacks(), 1 / each.arrivals) for each in (bad, good))
     time, usual = sum(after.values()), sum(before.values())
-    if time < _MIN_CODE_RATIO * usual or not (found := telling_line(after, before)):
+    if time < _MIN_CODE_RATIO * usual or not (found := dominant_line(after, before)):
         return None
     text = (
         f"The code got slower: each request took {took(time)} of the event loop's time, against "
@@ -216,7 +222,7 @@ def _has_heavier_work(bad: Traffic, good: Traffic) -> bool:
 
 
 def _more_load(bad: Traffic, good: Traffic, is_loop_busy: bool) -> str | None:
-    """Slower code lowers the rate, or leaves it. Only more load raises it."""
+    """Describes a rise in load, or returns None. Slower code alone never raises the rate."""
     if bad.rate >= _MIN_RATE_RATIO * good.rate:
         return f"{bad.rate:,.0f} requests came each second, against {good.rate:,.0f}"
     crowding = [each.crowding(each.requests) for each in (bad, good)]
@@ -230,7 +236,10 @@ def _more_load(bad: Traffic, good: Traffic, is_loop_busy: bool) -> str | None:
 
 
 def cause_of_slowdown(bad: Traffic, good: Traffic, excess: float) -> Cause | None:
-    """`excess` is for each request. Returns None if the CPU's own drift may be the cause."""
+    """Returns why requests got slower, or None if the CPU's own drift may be the cause.
+
+    `excess` is the extra time of each request, in ns.
+    """
     # While the loop lags, every await takes longer, and none of them is the cause.
     is_loop_busy = _lag_gain(bad, good) >= max(_MIN_LAG_GAIN, excess / _MAX_TURNS)
     runnable = bad.samples(lambda s: s.tid == bad.tid and s.state is ThreadState.RUNNABLE)
@@ -238,7 +247,7 @@ def cause_of_slowdown(bad: Traffic, good: Traffic, excess: float) -> Cause | Non
         return what_had_the_core(bad.job, bad.pid, bad.window)
 
     awaits = bad.awaits_of(bad.requests)
-    found = telling_line(awaits, good.awaits_of(good.requests))
+    found = dominant_line(awaits, good.awaits_of(good.requests))
     place = found[0] if found and found[1] >= MIN_SHARE * excess else None
     is_at_the_pool = bool(place and _awaits_a_thread(place.stack))
     if is_loop_busy and (cause := _holder_of_the_gil(bad, good, not is_at_the_pool)):
@@ -259,7 +268,7 @@ def cause_of_slowdown(bad: Traffic, good: Traffic, excess: float) -> Cause | Non
         if cause:
             facts = cause.evidence | {"cause": LOAD}
             return Cause(f"{text} {cause.text}", cause.where, _FOR_LOAD, None, facts)
-        busiest = telling_line(bad.callbacks()) if is_loop_busy else None
+        busiest = dominant_line(bad.callbacks()) if is_loop_busy else None
         if busiest:
             return _at(busiest[0], f"{text} Its event loop could not keep up.", _FOR_LOAD, LOAD)
         return Cause(text, NO_LINE, _FOR_LOAD, None, {"cause": LOAD, "stack": None})

@@ -1,4 +1,4 @@
-"""What the last stage arrives at. A check joins it with the symptom to make a finding."""
+"""The result of the last stage. A check combines it with the symptom to make a finding."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +8,6 @@ from typing import Any
 class Cause:
     text: str  # whole sentences
     where: str
-    remedy: str | None = None  # None if the symptom's own is as good as any
+    remedy: str | None = None  # None if the check's default remedy applies
     check: str | None = None  # set if this cause has a check of its own
     evidence: dict[str, Any] = field(default_factory=dict)

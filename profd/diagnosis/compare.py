@@ -11,7 +11,7 @@ from functools import cached_property
 from profd import evidence
 from profd.diagnosis.contention import time_without_a_core
 from profd.diagnosis.job import Compared, Finding
-from profd.diagnosis.lines import Place, is_own, telling_line
+from profd.diagnosis.lines import Place, dominant_line, is_own
 from profd.diagnosis.period import Period
 from profd.diagnosis.wording import SECOND, quoted, took
 from profd.stacks import ThreadState
@@ -29,7 +29,7 @@ _MAX_CLOCK_RATIO = 0.95
 _MIN_NAMES_FOR_A_SPEED = 4  # of ranges, whose median change is taken for the machine's
 _STANDS_OUT = 1.3  # times the machine's change, for one part of a step to have changed by itself
 _MORE_CALLS = 1.5  # times as many, to be mentioned
-_MIN_NEW_LINE_TIME = SECOND // 2  # in all, so that it is no chance of the sampling
+_MIN_NEW_LINE_TIME = SECOND // 2  # in all, so that it is not sampling noise
 _MAX_MACHINE_CHANGE = 2  # how much slower a CPU can get by itself, by its clock or a shared core
 _MIN_THREAD_GAIN = 0.25  # of a core, that another thread began to use
 
@@ -74,7 +74,7 @@ class Comparison:
 
     @cached_property
     def differences(self) -> list[Difference]:
-        """The largest comes first. They may overlap, as a line lies in a range and a phase."""
+        """The differences, largest first. They may overlap, as a line lies within a range."""
         found = [self._inputs(), self._clock(), *self._phases()]
         if self.is_gpu_bound:  # then the CPU's ranges show only where it was held back
             found.append(self._gpu())
@@ -172,12 +172,12 @@ class Comparison:
         return Difference(Kind.CONTENTION, evidence.RUN_QUEUE_DELAY, bad - good, text)
 
     def _other_thread(self) -> Difference | None:
-        """A thread that runs Python holds the GIL, and then this one waits wherever it is."""
+        """Finds another thread that began to run Python, and so may hold the GIL."""
         bad, good = (
             each.samples(ThreadState.RUNNING, of_others=True) for each in (self.bad, self.good)
         )
         scale = self.bad.time / max(self.good.time, 1)  # a steady share of a core is no change
-        found = telling_line(bad, {stack: weight * scale for stack, weight in good.items()})
+        found = dominant_line(bad, {stack: weight * scale for stack, weight in good.items()})
         if not found or found[1] < _MIN_THREAD_GAIN * self.bad.time:
             return None
         if not any(map(is_own, found[0].frames)):
@@ -192,7 +192,7 @@ class Comparison:
 
     @cached_property
     def _ranges(self) -> tuple[dict[Name, Timing], dict[Name, Timing]]:
-        """A model's layers can be compared only if `layer_period` left some on both sides."""
+        """The ranges of both sides, without the layers that one side never recorded."""
         names = self.bad.sampling.never_recorded | self.good.sampling.never_recorded
         return self.bad.ranges_without_layers(names), self.good.ranges_without_layers(names)
 
@@ -274,7 +274,7 @@ class Comparison:
         expected = {
             stack: weight + slower * running.get(stack, 0) for stack, weight in good.items()
         }
-        if not (found := telling_line(bad, expected)):
+        if not (found := dominant_line(bad, expected)):
             return None
         place, explains = found
         if within and self.range:  # its samples may be too few to measure it, but they place it

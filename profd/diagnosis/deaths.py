@@ -49,6 +49,7 @@ class Death:
 
 
 def outline(spans: list[Span]) -> list[str]:
+    """Returns the names of ranges in the order in which they began, with the numbers of steps."""
     return [
         f"step {span.args['step']}" if span.is_step and "step" in span.args else str(span.path[-1])
         for span in sorted(spans, key=lambda span: span.began)
@@ -84,7 +85,7 @@ def _by_oom_killer(args: dict[str, Any]) -> tuple[str, str]:
 
 
 def _by_watchdog(process: ProcessSummary, cut_off: list[Span], end: int) -> tuple[str, str] | None:
-    """PyTorch aborts a process whose NCCL call has timed out."""
+    """Recognizes the abort by PyTorch's watchdog after an NCCL call has timed out."""
     silence = end - max(process.launches.last, process.last_range.stop if process.last_range else 0)
     has_call_queued = any(span.work is Work.LAUNCH for span in cut_off)
     # NCCL's own ranges show only the launches, so without profd's the silence must be longer.
@@ -129,7 +130,10 @@ def _by_exception(job: Job, pid: int, raised: Mark) -> Death | None:
 
 
 def _possible_parents(job: Job, pid: int) -> list[int]:
-    """Older traces name no parents. There, any like process that began before it may be one."""
+    """Returns the process's parent.
+
+    Older traces name no parents, so there it returns every similar process that began earlier.
+    """
     catalog = job.catalog
     if pid in job.parents or (own := catalog.processes[pid]).versions:
         return job.ancestors(pid)[:1]
@@ -145,13 +149,17 @@ def _possible_parents(job: Job, pid: int) -> list[int]:
 
 
 def _parent_ended_well(job: Job, pid: int) -> bool:
-    """Then it was a worker that was sent away, or a helper whose failure did not matter."""
+    """Whether its parent ended well, and so must have stopped it or handled its failure."""
     marks = (job.summary.processes[each].marks for each in _possible_parents(job, pid))
     return any(not each.keys() & {EXITED, EXCEPTION} for each in marks)
 
 
 def death_of(job: Job, pid: int, even_if_handled: bool = False) -> Death | None:
-    """Other threads are often in ranges when a program ends well, so they prove nothing."""
+    """Returns how a process died, or None if it ended well or is still running.
+
+    Open ranges on other threads are no sign of a death, since programs often end well with some.
+    With `even_if_handled`, a failure counts even if the process's parent ended well.
+    """
     process, own_pid = job.summary.processes[pid], job.catalog.own_pids[pid]
     if raised := process.marks.get(EXCEPTION):
         is_workers = raised.stack and "/multiprocessing/" in raised.stack.frames[0].file

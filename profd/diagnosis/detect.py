@@ -87,7 +87,7 @@ def spikes(loop: Loop) -> list[Iteration]:
         tail = slow_tail(timing)
         slow = (each for each in loop.slowest if tail and each.duration >= tail.shortest)
         return [each._replace(usual=tail.normal) for each in slow if tail]
-    # Where durations may vary by nature, only the far tail is news.
+    # Where durations may vary by nature, only the far tail counts.
     high = (
         timing.quantile(0.75) if is_step_like(loop.name) else timing.nth(int(0.95 * timing.count))
     )
@@ -151,7 +151,7 @@ def _running_median(values: Floats, width: int) -> Floats:
 
 
 def _best_step(values: Floats) -> tuple[int, float]:
-    """Fits two levels. Returns where the second begins, and the share of the variance explained."""
+    """Fits two levels. Returns where the second begins, and the correlation of the fit."""
     x = np.arange(len(values))
     return _best_fit(values, (x >= x[1:, None]).astype(np.float64), first=1)
 

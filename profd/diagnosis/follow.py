@@ -11,7 +11,6 @@ from profd.diagnosis.period import Period
 from profd.diagnosis.throttling import FOR_THROTTLING, throttled
 from profd.diagnosis.waits import follow_data, is_at_a_queue, waits_for_another
 from profd.diagnosis.wording import NO_LINE, NO_TRACE, seconds, took
-from profd.evidence import INPUT_SHAPES
 from profd.summaries.names import is_data
 
 _MIN_UNEXPLAINED = 0.3  # of the excess, to be mentioned
@@ -41,7 +40,10 @@ _FOR_EVERYTHING = (
 
 
 def cause_of(comparison: Comparison) -> Cause:
-    """Its evidence has the ranked `differences`, and the time that the cause leaves unexplained."""
+    """Returns the cause of a comparison's extra time.
+
+    The evidence has the ranked `differences`, and the time that the cause leaves unexplained.
+    """
     cause, explains = _follow(comparison)
     unexplained = max(comparison.excess - explains, 0)
     text = cause.text + _of_paging(comparison)
@@ -61,7 +63,7 @@ def cause_of(comparison: Comparison) -> Cause:
 
 
 def _follow(comparison: Comparison) -> tuple[Cause, float]:
-    """Also returns the time that the cause explains."""
+    """Picks the cause, and returns it with the time that it explains."""
     bad, job, find = comparison.bad, comparison.bad.job, comparison.find
     if found := find(Kind.CONTENTION, share=MAJOR_SHARE):
         cause = what_had_the_core(job, bad.pid, bad.window)
@@ -81,7 +83,7 @@ def _follow(comparison: Comparison) -> tuple[Cause, float]:
     if found := find(Kind.CLOCK, share=MAJOR_SHARE):
         return _slow_clock(bad, found), found.explains
     if found := find(Kind.INPUTS, share=MAJOR_SHARE):
-        shapes = job.summary.processes[bad.pid].marks.get(INPUT_SHAPES[0])
+        shapes = job.summary.processes[bad.pid].marks.get(evidence.INPUT_SHAPES[0])
         where = f"the model's inputs, last {shapes.args.get('shapes')}" if shapes else "its inputs"
         return Cause(f"{found.text}.", where, _FOR_INPUTS), found.explains
     if found := find(Kind.GPU):
@@ -114,9 +116,8 @@ def _own_work(comparison: Comparison) -> tuple[Cause, float]:
             return Cause("Its trace has been deleted, and no phase explains the time.", where), 0
         text = f"Its trace has been deleted, but i{phase.text[1:]}."
         return Cause(text, where), phase.explains
-    if (comparison.machine_change or 1) - 1 >= MAJOR_SHARE * comparison.excess / max(
-        comparison.good.time, 1
-    ):
+    general_change = (comparison.machine_change or 1) - 1
+    if general_change >= MAJOR_SHARE * comparison.excess / max(comparison.good.time, 1):
         text = "No one range or line explains it: its work was slower throughout."
         return Cause(text, "no one line", _FOR_EVERYTHING), 0
     text = f"{phase.text}. " if phase else ""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from profd.diagnosis.lines import telling_line
+from profd.diagnosis.lines import dominant_line
 from profd.diagnosis.wording import nested
 from profd.kernels.profile import NONE, Profile
 from profd.kernels.timeline import Gap, without_steps
@@ -21,7 +21,7 @@ def _ranges_text(scope: Scope) -> str:
 
 def place_in(profile: Profile, scope: Scope, times: Intervals) -> str:
     """The ranges, and the line of code if any sample was taken in those times."""
-    line = telling_line(profile.stacks_in(times))
+    line = dominant_line(profile.stacks_in(times))
     return (
         ", at ".join(filter(None, [_ranges_text(scope), line and str(line[0])]))
         or "code with no range"

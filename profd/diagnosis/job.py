@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from profd.diagnosis.lines import Place, at_line, is_own, telling_line
+from profd.diagnosis.lines import Place, at_line, dominant_line, is_own
 from profd.diagnosis.wording import SECOND, quoted
 from profd.kernels.timeline import Timeline
 from profd.stacks import Source, Stack
@@ -26,7 +26,7 @@ from profd.summaries.timing import Timing
 from profd.trace.catalog import Catalog
 
 QUERY = Query(group_by="job", counters=True, code=True, processes=True)
-MAX_DETAIL = 30 * SECOND  # of traces are read for one look at some steps
+MAX_DETAIL = 30 * SECOND  # the longest window of traces that is read to examine some steps
 _MAX_NAMED_TRACES = 3  # in a command that a finding suggests
 
 
@@ -56,7 +56,7 @@ class Finding:
 
     @property
     def checks(self) -> set[str]:
-        """Its own, and `slowdown` if it is one that is reported under its cause's name."""
+        """Its check, plus `slowdown` for a slowdown reported under the name of its cause."""
         return {self.check, "slowdown"} if "change_percent" in self.evidence else {self.check}
 
     def as_row(self) -> dict[str, Any]:
@@ -65,7 +65,7 @@ class Finding:
 
 
 def weights_of(summary: Summary, test: Callable[[Sampled], object]) -> Counter[Stack]:
-    """Adds up the samples that pass, by stack."""
+    """Adds up the samples that pass `test`, by stack."""
     weights: Counter[Stack] = Counter()
     for sampled, weight in summary.samples.items():
         if test(sampled):
@@ -107,13 +107,16 @@ class Job:
 
     @cached_property
     def loops(self) -> dict[int, Loop]:
-        """Each process's main loop. Where some take steps, the others only help."""
+        """Each process's main loop. If any process takes steps, only such processes count."""
         steps = {pid: loop for pid, process in self.processes if (loop := process.steps)}
         return steps or {pid: loop for pid, each in self.processes if (loop := each.main_loop)}
 
     @property
     def gpus(self) -> Iterator[tuple[int, ProcessSummary]]:
-        """Where programs were asked about, only those that they used."""
+        """Yields the GPUs to check, if this entry stands for the hosts and GPUs.
+
+        If the selection names programs, only the GPUs that those used are checked.
+        """
         if self.group is not None:
             return
         used = {gpu for process in self.summary.processes.values() for gpu in process.gpus}
@@ -135,7 +138,7 @@ class Job:
         return all(self.catalog.processes[pid].is_foreign for pid in self.pids)
 
     def lifetime(self, pid: int) -> Window:
-        """As much of it as the answer covers."""
+        """Returns the part of a process's lifetime that the summary covers."""
         presence, (since, until) = self.catalog.presence[pid], self.engine.windows.events[pid]
         return max(presence.first, since), min(presence.last, until)
 
@@ -145,7 +148,7 @@ class Job:
         return min(firsts), max(lasts)
 
     def ancestors(self, pid: int) -> list[int]:
-        """The nearest comes first."""
+        """Returns a process's ancestors, the nearest first."""
         found: list[int] = []
         while pid in self.parents and pid not in found[:-1]:  # a damaged trace may have a cycle
             found.append(pid := self.parents[pid])
@@ -166,12 +169,16 @@ class Job:
         return self.catalog.processes[pid].name.startswith("DataLoader worker")
 
     def host_of(self, pid: int) -> int | None:
+        """Returns the pid that stands for this process's host."""
         host = self.catalog.processes[pid].host
         stand_ins = (each for each in self.catalog.processes.values() if not each.is_program)
         return next((each.pid for each in stand_ins if each.host == host and not each.uuid), None)
 
     def ran_together(self, a: int, b: int) -> bool:
-        """In one attempt of the job. Across hosts, their times may not show it."""
+        """Whether two processes were in the same attempt of the job.
+
+        Across hosts the clocks may differ, so the attempt's number decides for ranks.
+        """
         catalog, processes = self.catalog, self.summary.processes
         one, other = catalog.presence[a], catalog.presence[b]
         overlap = min(one.last, other.last) - max(one.first, other.first)
@@ -203,7 +210,7 @@ class Job:
             self._samples[pid] = self.engine.of_processes([pid], self.engine.windows.events[pid])
         return self._samples[pid]
 
-    def look_at(self, pids: Collection[int], options: Options) -> Summary:
+    def summarize_window(self, pids: Collection[int], options: Options) -> Summary:
         """Summarizes some processes in a window. With their traces gone, it has only samples."""
         if self.engine.has_detail(pids, options.window):
             return self.engine.focus(pids, options)
@@ -216,7 +223,7 @@ class Job:
             return None
         thread = pid, self.main_tid(pid)
         summary = self.engine.focus([pid], Options(window, tid=thread[1], within=name))
-        found = telling_line(weights_of(summary, lambda sampled: sampled.thread == thread))
+        found = dominant_line(weights_of(summary, lambda sampled: sampled.thread == thread))
         return found[0] if found else None
 
     def main_tid(self, pid: int) -> int:
@@ -230,6 +237,7 @@ class Job:
         return at_line(site) if site and is_own(site) else f"the range {quoted(name)}"
 
     def who(self, pid: int) -> str:
+        """Names a process for a message, with its host if there are several."""
         catalog = self.catalog
         process = catalog.processes[pid]
         facts = [f"pid {catalog.own_pids[pid]}"] * process.is_program
@@ -253,7 +261,10 @@ class Job:
 
 
 def jobs_in(engine: QueryEngine, summary: Summary) -> list[Job]:
-    """The latest comes first. The summary must be the answer to QUERY, or a part of it."""
+    """Returns the jobs, the latest first, and then an entry for the hosts and GPUs.
+
+    The summary must be the answer to QUERY, or a part of it.
+    """
     groups: defaultdict[Group, list[int]] = defaultdict(list)
     for pid, process in engine.catalog.processes.items():
         groups[QUERY.group_of(process) if process.is_program else None].append(pid)
@@ -261,3 +272,8 @@ def jobs_in(engine: QueryEngine, summary: Summary) -> list[Job]:
     parents = {pid: each.parent for pid, each in processes.items() if each.parent}
     jobs = [Job(engine, summary, group, pids, parents) for group, pids in groups.items()]
     return sorted(jobs, key=lambda job: (job.group is None, -job.window[1]))
+
+
+def program_jobs(engine: QueryEngine, summary: Summary) -> list[Job]:
+    """Like `jobs_in`, but leaves out the entry that stands for the hosts and GPUs."""
+    return [job for job in jobs_in(engine, summary) if job.group is not None]

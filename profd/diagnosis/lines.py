@@ -1,4 +1,4 @@
-"""Picks the line to name: of one stack, or the one that tells bad stacks from good ones."""
+"""Picks the line of code to name: for one stack, or where bad stacks exceed good ones."""
 
 import math
 import re
@@ -18,7 +18,7 @@ _MIN_CALLEE_SHARE = 0.5  # of a caller's extra time, for one callee to be named 
 _NEW_FACTOR = 3  # a frame is new in the bad stacks if they have this many times as much of it
 
 
-def is_plumbing(frame: Frame) -> bool:
+def _is_boilerplate(frame: Frame) -> bool:
     """Whether it is never worth naming: a wrapper, profd's own, or generated code."""
     if frame.is_in_integration or frame.file_name == "contextlib.py":
         return True
@@ -28,7 +28,7 @@ def is_plumbing(frame: Frame) -> bool:
 
 def is_own(frame: Frame) -> bool:
     """Whether it is a line of the user's, and not of an installed package."""
-    return frame.line is not None and not (frame.is_in_library or is_plumbing(frame))
+    return frame.line is not None and not (frame.is_in_library or _is_boilerplate(frame))
 
 
 def is_workers_start(frame: Frame) -> bool:
@@ -39,7 +39,7 @@ def lines_of(stack: Stack) -> list[Frame]:
     """Its Python frames that are worth naming, or if it has none, its innermost frame."""
     starts = (index for index, frame in enumerate(stack.frames) if is_workers_start(frame))
     frames = stack.frames[max(starts, default=0) :]  # a forked worker has its parent's too
-    lines = [each for each in frames if each.line is not None and not is_plumbing(each)]
+    lines = [each for each in frames if each.line is not None and not _is_boilerplate(each)]
     return lines or list(stack.frames[-1:])
 
 
@@ -66,7 +66,10 @@ class Place(NamedTuple):
 
     @property
     def lead(self) -> int:
-        """The user's innermost line, unless only a library's tells the bad stacks apart."""
+        """The index of the frame to name.
+
+        It is the user's innermost line, unless only a library's tells the bad stacks apart.
+        """
         if (own := self._own) is None:
             return self.first_new or len(self.frames) - 1
         return self.first_new if self.first_new > own + 1 else own
@@ -113,10 +116,13 @@ class _Node:
                 yield (node := node.children[key])
 
 
-def telling_line(
+def dominant_line(
     bad: Mapping[Stack, float], good: Mapping[Stack, float] = {}
 ) -> tuple[Place, float] | None:
-    """Returns the line that has the most time in `bad` beyond `good`, and its function's."""
+    """Returns the line with the most time in `bad` beyond `good`, or None if none has more.
+
+    Also returns the extra time of that line's function.
+    """
     root, nodes = _Node(-1), {}
     for stack, weight in good.items():
         for node in root.path_of(stack):
@@ -128,10 +134,10 @@ def telling_line(
                 node.bad += weight
                 if weight > node.heaviest[0]:
                     node.heaviest = weight, stack
-    if (most := max((node.excess for node in nodes.values()), default=0)) <= 0:
+    if (max_excess := max((node.excess for node in nodes.values()), default=0)) <= 0:
         return None
     # The error of a sampled time grows with its root, so this picks the surest of the large ones.
-    large = (node for node in nodes.values() if node.excess >= _MIN_CALLEE_SHARE * most)
+    large = (node for node in nodes.values() if node.excess >= _MIN_CALLEE_SHARE * max_excess)
     node = surest = max(large, key=lambda each: each.excess / math.sqrt(each.bad + each.good))
     while node.children:
         child = max(node.children.values(), key=lambda each: each.excess)

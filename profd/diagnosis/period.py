@@ -91,7 +91,7 @@ class Period:
             return self.job.engine.of_processes([self.pid])
         if self.is_one_step and not self.has_trace:
             return Summary()  # a summary's samples are too coarse for one step
-        return self.job.look_at([self.pid], self._options())
+        return self.job.summarize_window([self.pid], self._options())
 
     @property
     def sampling(self) -> Sampling:
@@ -99,7 +99,7 @@ class Period:
 
     @cached_property
     def ranges(self) -> dict[Name, Timing]:
-        """Those of the whole window."""
+        """The timings of the ranges within its steps, added up over the whole window."""
         return self._inner_ranges(self.detail.all_scopes)
 
     def ranges_without_layers(self, names: set[Name]) -> dict[Name, Timing]:
@@ -107,7 +107,7 @@ class Period:
         return self._inner_ranges(without_layers(self.detail.all_scopes, names))
 
     def _inner_ranges(self, scopes: Scopes) -> dict[Name, Timing]:
-        """The step itself explains nothing, nor does a range around it."""
+        """Adds up by name, without the step and the ranges around it, which explain nothing."""
         loop = self.loop.name if self.loop else None
         around = {
             path[: depth + 1]
@@ -121,7 +121,10 @@ class Period:
     def samples(
         self, *states: ThreadState, within: str | None = None, of_others: bool = False
     ) -> Weights:
-        """Those of its thread, or else of the process's others, in any of these states."""
+        """Returns the sampled time for each step, by stack, in any of these states.
+
+        It is that of this period's thread or, with `of_others`, of the process's other threads.
+        """
         detail = self.detail
         if within and self.has_trace:
             detail = self.job.engine.focus([self.pid], self._options(within))

@@ -67,13 +67,13 @@ def reasons(slower: Run, faster: Run) -> list[str]:
     bad, good = slower.period(), faster.period()
     gains = {phase: bad.figures[phase] - good.figures[phase] for phase in NOT_TRAINING}
     excess = bad.time - good.time
-    least = max(MIN_SHARE * (excess + sum(gains.values())), 1)
+    threshold = max(MIN_SHARE * (excess + sum(gains.values())), 1)
     found = [
         f"Its phase `{phase}` took {took(bad.figures[phase])}, against {took(good.figures[phase])}."
         for phase, gain in gains.items()
-        if gain >= least
+        if gain >= threshold
     ]
-    if excess < least:
+    if excess < threshold:
         return found
     comparison = Comparison(bad, good, excess)
     cause = cause_of(comparison)

@@ -40,7 +40,7 @@ def _loops_around(frame: Frame) -> set[int]:
 
 
 def _is_the_same_place(last: list[Frame], other: list[Frame]) -> bool:
-    """A loop that polls is now at its sleep, and now at its test, a few lines away."""
+    """Compares two stacks, allowing a polling loop to move between its sleep and its test."""
     depth = len(last) - 1
     if len(other) <= depth or _key(last[:depth]) != _key(other[:depth]):
         return False
@@ -49,6 +49,7 @@ def _is_the_same_place(last: list[Frame], other: list[Frame]) -> bool:
 
 
 def stillness_of(job: Job, pid: int, tid: int | None = None) -> Stillness | None:
+    """Returns since when a thread has had its last stack, or None if it has no sample."""
     thread = pid, tid or job.main_tid(pid)
     if not (seen := job.summary.processes[pid].last_samples.get(thread[1])):
         return None

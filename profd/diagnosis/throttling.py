@@ -8,7 +8,7 @@ from profd.sources.gpu.report import THROTTLE_REASONS
 
 _SLOWDOWNS = 0x8 | 0x20 | 0x40 | 0x80  # by hardware, heat or a power brake
 _POWER_CAP = 0x4
-_CAPPED_CLOCK = 0.8  # of the highest clock; a busy GPU is often at its cap, so only less is news
+_CAPPED_CLOCK = 0.8  # of the highest clock; a busy GPU is often at its cap, so only less counts
 _MIN_SHARE = 0.05
 _MIN_TIME = SECOND
 _ALWAYS_ENOUGH = 60 * SECOND

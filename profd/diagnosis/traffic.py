@@ -44,7 +44,7 @@ class Request(NamedTuple):
 
 
 class Traffic:
-    """Its times are ns on the joined timeline."""
+    """One server's requests, awaits and samples in a window, in ns on the joined timeline."""
 
     def __init__(self, job: Job, pid: int, tid: int, name: str, window: Window) -> None:
         """`tid` runs the event loop, and `name` is that of the requests' ranges."""
@@ -169,8 +169,10 @@ def awaited_by(job: Job, spans: list[Span], first: Span) -> list[Stack]:
     return list(by_line.values())
 
 
-def telling_args(slow: list[Request], normal: list[Request], example: Request) -> dict[str, object]:
-    """Those args of the example that other slow requests have too, and normal ones seldom."""
+def distinguishing_args(
+    slow: list[Request], normal: list[Request], example: Request
+) -> dict[str, object]:
+    """Returns the example's args that most slow requests share, and few normal ones do."""
 
     def shares(requests: list[Request]) -> dict[str, float]:
         counts: Counter[str] = Counter()

@@ -10,11 +10,11 @@ from profd.diagnosis.job import MAX_DETAIL, Job, weights_of
 from profd.diagnosis.lines import (
     Place,
     at_line,
+    dominant_line,
     evidence_of,
     is_own,
     is_workers_start,
     lines_of,
-    telling_line,
 )
 from profd.diagnosis.wording import NO_LINE, SECOND, quoted, when
 from profd.stacks import Frame, Stack
@@ -42,7 +42,7 @@ _MIN_STARVED_SHARE = 0.4  # of a worker's time, without a core
 _MIN_PRODUCING_SHARE = 0.15  # of the time
 _MIN_DISK_PRESSURE = 20  # percent
 _MAX_QUEUED = 60 * SECOND  # of work that a dead thread may have left in its queue
-LATELY = 5 * SECOND  # a process that was seen this near some time was there then
+LATELY = 5 * SECOND  # two times this close together count as the same moment
 
 _LOAD_AHEAD = (
     "Make that line cheaper, or do its work once, before training. Else load further ahead: more "
@@ -73,7 +73,7 @@ def is_at_a_queue(stack: Stack) -> bool:
 
 
 def waits_for_an_exit(stack: Stack) -> bool:
-    """Whether it is a launcher's."""
+    """Whether it waits for a child process to exit, as a launcher does."""
     return _has_file(stack, _FOR_AN_EXIT) and not _is_in_a_worker(stack)
 
 
@@ -92,7 +92,7 @@ def is_idle_worker(stack: Stack) -> bool:
 
 
 def is_in_event_loop(stack: Stack) -> bool:
-    """A server with nothing to do is there. A wait for another process has a selector too."""
+    """Whether it is an idle server. A selector that waits for a child process does not count."""
     is_selecting = lines_of(stack)[-1].file_name in _EVENT_LOOP_FILES
     return not callback_in(stack) or (is_selecting and not _has_file(stack, _FOR_A_PROCESS))
 
@@ -146,14 +146,14 @@ def follow_data(job: Job, pid: int, window: Window, range_name: str | None) -> C
     window = max(window[0], window[1] - MAX_DETAIL), window[1]
     thread, helpers = (pid, job.main_tid(pid)), _helpers(job, pid, window)
     own = job.place_within(pid, range_name, window) if range_name else None
-    summary = job.look_at([pid, *helpers], Options(window, only_training=True))
+    summary = job.summarize_window([pid, *helpers], Options(window, only_training=True))
     weights = weights_of(summary, lambda sampled: is_loading(sampled.stack))
     if not weights and (not own or waits_for_another(own.stack)):
         weights = weights_of(summary, lambda each: each.thread != thread and _is_producing(each))
         # A thread that is nearly idle, as an event loop that awaits is, did not cause the wait.
         if weights.total() < _MIN_PRODUCING_SHARE * (window[1] - window[0]):
             weights.clear()
-    if not (found := telling_line(weights)):
+    if not (found := dominant_line(weights)):
         where = own or (job.site_of(range_name) if range_name else NO_LINE)
         is_own_line = own and not waits_for_another(own.stack)
         facts = {"stack": evidence_of(own and own.stack)}
@@ -170,9 +170,8 @@ def follow_data(job: Job, pid: int, window: Window, range_name: str | None) -> C
     text = f"{who} spent {time / weights.total():.0%} of the busy time in {quoted(place.function)}."
     text += _of_the_disk(job, workers[0] if workers else pid, window)
     facts = {"stack": evidence_of(place.stack)}
-    if (starved := _starved_worker(job, workers, window)) and starved.evidence[
-        "cause"
-    ] != "threads":
+    starved = _starved_worker(job, workers, window)
+    if starved and starved.evidence["cause"] != "threads":
         text += f" A worker was often ready to run, but had no core. {starved.text}"
         return Cause(text, str(place), starved.remedy, starved.check, facts | starved.evidence)
     remedy = _USE_WORKERS if makers == {thread} else _LOAD_AHEAD
@@ -239,7 +238,7 @@ def _children_at_work(job: Job, pid: int) -> list[Holder]:
 
 
 def dead_thread(job: Job, pid: int, tid: int) -> Cause | None:
-    """If the thread waits for another, and one ended with an exception just before it began to."""
+    """Blames a thread that died of an exception, if thread `tid` has since waited for one."""
     process = job.summary.processes[pid]
     seen, mark = process.last_samples.get(tid), process.marks.get(evidence.THREAD_EXCEPTION[0])
     if not seen or not mark or not waits_for_another(seen.stack):
@@ -267,7 +266,7 @@ def describe_holder(job: Job, waiter: int, holder: Holder) -> str:
 
 
 def describe_other_threads(job: Job, pid: int, tid: int) -> str:
-    """Of two threads that each hold the other's lock, both lines are needed."""
+    """Says where the process's other busy threads are, so that a deadlock shows both lines."""
     threads = busy_threads(job, pid, tid)
     if len(threads) > _MAX_NAMED_THREADS:
         return ""

@@ -18,7 +18,7 @@ def took(ns: float) -> str:
 
 
 def seconds(ns: float) -> float:
-    """For a finding's evidence."""
+    """Converts ns to rounded seconds, for a finding's evidence."""
     return round(float(ns) / SECOND, 6)
 
 

@@ -64,13 +64,16 @@ class _Collected:
                 )
 
     def lacks_launchers_in(self, file: TraceFile, own_pid: int) -> bool:
-        """Kernels are written when their capture ends, which may be some traces after it began."""
+        """Whether an unread trace may have the ranges that launched these kernels.
+
+        Kernels are written when their capture ends, which may be several traces after it began.
+        """
         last = file.presence(own_pid).last
         is_between = (launched < last and file.opened < until for launched, until in self._waits)
         return file.id not in self._read and any(is_between)
 
     def ranges(self) -> Ranges:
-        """Of a range that is in several traces, only the last fragment is kept."""
+        """Returns the nested ranges. Of a range in several traces, the last fragment is kept."""
         rows = self._ranges.table()
         order = np.lexsort((-rows["stop"], rows["ending"] == Ending.CONTINUES, rows["id"]))
         kept = np.sort(order[run_starts(rows["id"][order])])
@@ -134,7 +137,7 @@ def _load(engine: QueryEngine) -> list[Profile]:
 
 
 def profiles_of(engine: QueryEngine) -> list[Profile]:
-    """By rank, and then by time."""
+    """Returns the captures by rank and then by time. They are read once for each engine."""
     if engine not in _loaded:
         _loaded[engine] = _load(engine)
     return _loaded[engine]

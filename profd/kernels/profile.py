@@ -27,7 +27,7 @@ _Number = Annotated[int, msgspec.Meta(ge=UNKNOWN, lt=2**63 - 1)]
 
 
 class Args(msgspec.Struct, gc=False):
-    """Those of a kernel, copy or set, or of a call of CUDA."""
+    """The args of a kernel, a copy, a memset or a CUDA call."""
 
     correlation: _Number = UNKNOWN  # a launch and its kernels share it
     device: _Number = UNKNOWN
@@ -35,7 +35,7 @@ class Args(msgspec.Struct, gc=False):
     bytes: _Number = UNKNOWN
     full_name: str = ""  # only the first kernel of its name has it
     capture: _Number = 0  # the first step of profd's capture
-    thread: _Number = 0  # that made a call, if a capture draws it apart and it is not the main one
+    thread: _Number = 0  # of a call that is drawn beside its thread; 0 for the main thread
 
 
 _COLUMNS = ("correlation", "device", "stream", "bytes", "capture", "thread")

@@ -33,9 +33,9 @@ class Gap(NamedTuple):
 
     start: int
     stop: int
-    launched: int  # when the record that ended it was, or NONE
-    doing: Scope  # the thread that launched that record, meanwhile
-    then: Scope  # when it launched it
+    launched: int  # when the record that ended the gap was launched, or NONE
+    doing: Scope  # where the launching thread was during the gap
+    then: Scope  # where that thread was at the launch
 
 
 class Waits(NamedTuple):
@@ -84,7 +84,7 @@ class Timeline:
         return total(self.communication) - int(overlap(*self.communication, self.compute).sum())
 
     def stream_gaps(self) -> StreamGaps:
-        """Those of the stream with the most records."""
+        """Adds up the gaps on the stream with the most records."""
         stream = Counter(self.records["stream"].tolist()).most_common(1)[0][0]
         own = take(self.records, self.records["stream"] == stream)
         ends = np.maximum.accumulate(own["stop"])[:-1]
@@ -96,13 +96,13 @@ class Timeline:
 
     @cached_property
     def _gaps(self) -> Table:
-        """Each has the columns of the record that ended it, but for `start` and `stop`."""
+        """The gaps. Each has its own `start` and `stop`, and the next record's other columns."""
         ends = np.append(self.start, np.maximum.accumulate(self.records["stop"])[:-1])
         gaps = self.records | {"start": ends, "stop": self.records["start"]}
         return take(gaps, gaps["stop"] > gaps["start"])
 
     def longest_gaps(self, count: int, only_unexplained: bool = False) -> list[Gap]:
-        """`only_unexplained` ranks them by their part in `Idle.launching`."""
+        """Returns the longest gaps, or with `only_unexplained`, those most in `Idle.launching`."""
         gaps, profile = self._gaps, self.profile
         times = gaps["stop"] - gaps["start"]
         if only_unexplained:
@@ -129,7 +129,10 @@ class Timeline:
         return overlap(starts, stops, self.host_gaps) - overlap(starts, stops, self._explained)
 
     def _waiting_calls(self) -> Table:
-        """A copy to pageable memory waits too. Only threads that launch kernels matter."""
+        """Returns the calls that wait for the GPU, on the threads that launch kernels.
+
+        They are synchronizations, and copies to pageable memory.
+        """
         profile, records = self.profile, self.records
         is_wait = profile.named(profile.calls, lambda name: name.name.endswith("Synchronize"))
         copies = records["call"][profile.named(records, lambda name: "-> Pageable" in name.name)]
@@ -178,7 +181,7 @@ class Timeline:
 
 
 def without_steps(scope: Scope) -> Scope:
-    """A step says nothing of where in the program something happened."""
+    """Drops the steps from a scope, since they do not say where in the program it is."""
     return tuple(name for name in scope if name.category != "step")
 
 

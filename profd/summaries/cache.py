@@ -18,7 +18,7 @@ _MAX_AGE = 30 * 86400  # seconds since its last use
 
 
 class Cache:
-    """If its folder cannot be written, it only stays empty."""
+    """A folder of summaries. If it cannot be written, the cache stays empty and nothing fails."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -43,7 +43,7 @@ class Cache:
         return found
 
     def add(self, path: Path, summary: bytes) -> None:
-        """Call `trim` after the last one."""
+        """Stores a summary. Call `trim` after adding the last one."""
         with contextlib.suppress(OSError):
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile(dir=self._folder, delete=False) as draft:

@@ -83,7 +83,11 @@ class SummaryCatalog(Catalog):
         return file
 
     def _add(self, summary: StoredSummary, files: dict[str, TraceFile]) -> None:
-        """A summary is stale if a trace has more than it. It then stays only for lack of others."""
+        """Registers a summary for the traces that it covers.
+
+        A summary is stale if a trace has more events than it does. It is then used only if some of
+        its traces are gone.
+        """
         covered = {each.header.profd.id: each for each in summary.index.traces}
         changed = [
             files[id]

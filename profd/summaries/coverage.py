@@ -104,7 +104,7 @@ class Needs:
         return is_uncut and not self.shortcomings(choice)
 
     def shortcomings(self, choice: plan.Choice) -> list[str]:
-        """What to tell the user if this summary has to do."""
+        """Returns the warnings to give if this summary is used although it lacks something."""
         catalog, index = self.coverage.catalog, choice.summary.index
         has_cut_counters = self.query.exact_counters and not plan.is_within(
             choice.span(catalog, programs=False), self.coverage.of_hosts

@@ -42,19 +42,19 @@ class QueryEngine:
         self._coverage = Coverage(catalog, store)
         self.catalog = self._coverage.catalog
         self.windows = self._coverage.windows
-        self.notes: list[str] = []  # what has been said of the answers' limits
+        self.notes: list[str] = []  # the warnings so far about the limits of its answers
         self._store = store
         self._with_source = with_source
         self._events: dict[tuple[frozenset[int], Window], Events] = {}
 
     def summarize(self, query: Query) -> Summary:
         """Answers a query about the whole selection."""
-        self._say(self._coverage.describe_widening())
+        self._warn_once(self._coverage.describe_widening())
         return self._read(self.catalog, query, self.windows)
 
     def each_step(self, query: Query) -> Iterator[tuple[Group, Name, Timing]]:
         """Yields each numbered step of each of the query's groups."""
-        self._say(self._coverage.describe_widening())
+        self._warn_once(self._coverage.describe_widening())
         with self.merged(query) as merge:
             if merge:
                 yield from read_each_step(merge, register_groups(merge, self.catalog, query))
@@ -63,7 +63,7 @@ class QueryEngine:
         """Gives the tables that `summarize` reads, or None if no file could be read."""
         return self._merged(self.catalog, query, self.windows)
 
-    def _say(self, warning: str | None) -> None:
+    def _warn_once(self, warning: str | None) -> None:
         if warning and warning not in self.notes:
             self.notes.append(warning)
             log.warning("%s", warning)
@@ -80,7 +80,7 @@ class QueryEngine:
         parts, unfit = self._store.get(catalog, needs.fits, needs.options_for)
         for choice in unfit:
             for shortcoming in needs.shortcomings(choice):
-                self._say(shortcoming)
+                self._warn_once(shortcoming)
         if not parts:
             yield None
             return

@@ -233,7 +233,10 @@ class Merge:
         return self._in_kept_scopes(query, "scope", "outer_scope", "step_scope")
 
     def steps(self, added: Sequence[str], maximized: Sequence[str] = ()) -> str:
-        """Of STEP_SUMS and STEP_MAXIMA it has only the columns given, since there are many rows."""
+        """Returns a query for the steps, with each step that spans traces joined.
+
+        There are many rows, so of STEP_SUMS and STEP_MAXIMA it has only the columns given.
+        """
         keys = "process, kind, name, start, gaps, is_piece"
         maximized = ("number", "calls", "tid", "track", "track_kind", *maximized)
         stored = self.keep(
@@ -334,7 +337,7 @@ class Merge:
 
     @property
     def last_samples(self) -> str:
-        """A Python thread that is ending has no frames left, and then its last ones say more."""
+        """Each thread's last sample, preferring one with a line, which an ending thread lacks."""
         return f"""
             FROM (SELECT * EXCLUDE (part, since, until) FROM ({self.stored("last_samples")})
                 QUALIFY row_number() OVER (

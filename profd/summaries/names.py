@@ -90,7 +90,7 @@ def loop_name(name: Name) -> str:
 
 
 def unnumbered(scope: Scope) -> Scope:
-    """torch.profiler's steps each have a name of their own, which would keep like scopes apart."""
+    """Gives torch.profiler's numbered steps one name, so that their scopes add up."""
     return tuple(
         Name(*STEP) if each.category == "step" and each.name.startswith(PROFILER_STEP) else each
         for each in scope

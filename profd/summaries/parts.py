@@ -87,7 +87,7 @@ class PartStore:
         return parts, [each for each in chosen.summaries if not each.fits]
 
     def _warn_of_loss(self, summary: StoredSummary) -> None:
-        """For the only summary that there is of some trace, which could not be used."""
+        """Reports, once, that the only summary of a deleted trace could not be used."""
         if summary not in self._warned_of:
             self._warned_of.add(summary)
             overlap = Error(f"{summary.source.name}: another summary has some of the same traces")

@@ -1,7 +1,7 @@
 """Works out what an owner's folder still needs, from its files' names and the compacted indexes.
 
 Each trace has a summary beside it. Those of one hour are compacted when it is over, or sooner if
-they are many or large. No other state is kept, so after a crash the next look at the folder finds
+they are many or large. No other state is kept, so after a crash the next scan of the folder finds
 the same work.
 """
 
@@ -26,7 +26,7 @@ _LATE_NS = 10 * 10**9  # how long after an hour its last trace may still be on i
 _Covered = dict[tuple[Path, int], frozenset[str]]
 
 
-class Chores(NamedTuple):
+class Backlog(NamedTuple):
     to_summarize: list[Path]  # traces, oldest first
     to_compact: list[list[Path]]
 
@@ -37,22 +37,22 @@ class Schedule:
         self._is_skipped = is_skipped
         self._covered: _Covered = {}
 
-    def chores(self, owner_folders: list[Path], max_total_size: int) -> Chores:
-        chores = Chores([], [])
+    def backlog(self, owner_folders: list[Path], max_total_size: int) -> Backlog:
+        backlog = Backlog([], [])
         known, self._covered = self._covered, {}
         max_bytes = _MAX_SHARE * max_total_size / max(len(owner_folders), 1)
         for path in owner_folders:
             with contextlib.suppress(FileNotFoundError):  # retention has just been there
-                self._add_chores(path, max_bytes, known, chores)
-        return chores
+                self._add_backlog(path, max_bytes, known, backlog)
+        return backlog
 
-    def _add_chores(self, path: Path, max_bytes: float, known: _Covered, chores: Chores) -> None:
+    def _add_backlog(self, path: Path, max_bytes: float, known: _Covered, backlog: Backlog) -> None:
         names = sorted(os.listdir(path))
         summaries = set(filter(folder.is_stored_summary, names))
         traces = (each for each in names if folder.is_finished_trace(each))
         missing = [path / each for each in traces if folder.summary_name(each) not in summaries]
         missing = [each for each in missing if not self._is_skipped(each)]
-        chores.to_summarize.extend(missing)
+        backlog.to_summarize.extend(missing)
 
         compacted = {each for each in summaries if each.endswith(folder.COMPACTED)}
         waiting = summaries - compacted
@@ -73,7 +73,7 @@ class Schedule:
             # Retention takes any summary within a compacted one's span for a part of it.
             is_late = any(folder.end_of(each.name) <= compacted_until for each in group)
             if len(group) == MAX_COMPACTED or (len(group) > 1 and (is_large or is_over)) or is_late:
-                chores.to_compact.append(group)
+                backlog.to_compact.append(group)
 
 
 def _hour(name: str) -> str:
@@ -81,7 +81,10 @@ def _hour(name: str) -> str:
 
 
 def _made_of(path: Path) -> frozenset[str]:
-    """One that is damaged covers nothing, so what is left of its summaries is compacted anew."""
+    """Returns the names of the summaries that a compacted one was made of.
+
+    A damaged one covers nothing, so what is left of its summaries is compacted again.
+    """
     try:
         summary = StoredSummary.of(Input.of_path(path))
         summary.read()

@@ -36,7 +36,7 @@ _MAX_CLOCK_DRIFT = 10**8  # ns
 
 
 def _publish(data: bytes, path: Path, modified: float, scratch: Path) -> Reply:
-    """Whoever may read the owner's folder may read the file, as with a trace."""
+    """Puts a summary in place atomically, readable by whoever may read the owner's folder."""
     draft = scratch / "summary"
     draft.write_bytes(data)
     status = path.parent.stat()
@@ -67,7 +67,10 @@ def _summarize(job: Summarize, scratch: Path) -> Reply:
 
 
 def _share_a_clock(*summaries: StoredSummary) -> bool:
-    """Where the boot is not known, a reboot shows as another offset from the wall clock."""
+    """Whether two summaries are from one boot of one host.
+
+    Where the boot is not known, a reboot shows as another offset from the wall clock.
+    """
     one, other = (each.index.traces[0].as_file(each.source, False) for each in summaries)
     is_one_boot = bool(one.header.profd.boot) or abs(one.shift - other.shift) < _MAX_CLOCK_DRIFT
     return one.clock == other.clock and is_one_boot
@@ -94,7 +97,7 @@ def _compact(job: Compact, scratch: Path) -> Reply:
 
 
 def do(job: Job, connection: duckdb.DuckDBPyConnection, daemon_folder: Path) -> Reply:
-    """`connection` is kept from job to job, since opening one costs as much as a small job."""
+    """Does one job. `connection` is reused, since opening one costs as much as a small job."""
     try:
         with tempfile.TemporaryDirectory(prefix=_SCRATCH_PREFIX, dir=daemon_folder) as name:
             scratch = Path(name)

@@ -153,7 +153,7 @@ class TraceFile:
         return self.exits_in_marks
 
 
-@lru_cache(maxsize=2)  # `diff` has two. A folder's would not all fit in memory
+@lru_cache(maxsize=2)  # enough for `diff`; a whole folder's traces would not fit in memory
 def _converted(source: Input) -> foreign.Converted:
     with source.open() as file:
         return foreign.convert(file, source.name)
@@ -170,12 +170,12 @@ class _OpenInFormat1:
 
 
 def in_format_1(source: Input) -> Input:
-    """`source` is another tool's trace."""
+    """Wraps another tool's trace, so that opening it gives profd's format."""
     return replace(source, open=_OpenInFormat1(source))
 
 
 def foreign_batches(source: Input) -> list[Batch] | None:
-    """Returns None if profd wrote the trace. Raises Error or OSError."""
+    """Returns a converted trace's batches, or None for profd's. Raises Error or OSError."""
     opener = source.open
     return _converted(opener.source).batches if isinstance(opener, _OpenInFormat1) else None
 

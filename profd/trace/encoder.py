@@ -104,7 +104,10 @@ def _split_by(batch: Batch, field: str) -> list[tuple[int, Batch]]:
 
 
 def presence_of(batch: Batch, first: int, base: int) -> Presence:
-    """`first` is the earliest time that the file shows. A fragment that continues is no range."""
+    """Returns a batch's span and counts, for the manifest.
+
+    `first` is the earliest time that the file shows. A fragment that continues is not counted.
+    """
     rows = batch.rows
     has_ended = (rows["kind"] == Kind.RANGE.value) & (rows["ending"] != Ending.CONTINUES.value)
     on_gpu = [n for n, label in enumerate(batch.labels) if label.category in GPU_RECORDS]
@@ -178,11 +181,11 @@ class Encoder:
     def _samples(self, batch: Batch, manifest: Manifest) -> list[bytes]:
         charts = {CHART_TID + tid: f"{name} stacks" for tid, name in batch.threads.items()}
         names = self._name_lines(replace(batch, threads=charts), manifest)
-        pid, cut, lines = batch.process.pid, max(batch.rotation_boundary - self.base, 0), []
+        pid, boundary, lines = batch.process.pid, max(batch.rotation_boundary - self.base, 0), []
         for at, weight, tid, task, state, stack in batch.samples():
             self.code.add(stack)
             sample = Sample(at - self.base, weight, tid, task, state, stack)
-            lines.append(self.chart.add(pid, sample, cut))
+            lines.append(self.chart.add(pid, sample, boundary))
         times = batch.rows["start"] - self.base
         manifest.note(pid, Presence(int(times.min()), int(times.max())))
         return [names, self.code.line(), *lines]
@@ -194,9 +197,10 @@ class Encoder:
         order.
         """
         start, end = batch.rows["start"], batch.rows["end"]
-        cut = max(batch.rotation_boundary, self.base)
-        edge = batch.rows["depth"].astype(np.int64) + cut
-        return np.where((end > cut) & (start < edge), np.minimum(edge, end), start).clip(self.base)
+        boundary = max(batch.rotation_boundary, self.base)
+        edge = batch.rows["depth"].astype(np.int64) + boundary
+        starts = np.where((end > boundary) & (start < edge), np.minimum(edge, end), start)
+        return starts.clip(self.base)
 
     def _name_lines(self, batch: Batch, manifest: Manifest) -> bytes:
         """The lines for the batch's process and threads, unless the file has them already."""

@@ -131,7 +131,7 @@ class Manifest(msgspec.Struct, omit_defaults=True):
         return _COMMIT + msgspec.json.encode(self) + b"},\n"
 
     def without_cursors(self) -> "Manifest":
-        """As a finished file has it, since only a repair needs those."""
+        """Returns the manifest as a finished file has it. Only a repair needs the cursors."""
         return msgspec.structs.replace(self, cursors={})
 
     def end_lines(self) -> bytes:

@@ -2,6 +2,8 @@
 
 import pytest
 
+from profd.analysis.tables import TABLES
+from profd.cli import sql
 from profd.cli.main import COMMANDS, main
 
 
@@ -12,3 +14,8 @@ def test_each_command_has_help_with_an_example(command, monkeypatch, capsys):
         main()
     assert raised.value.code == 0
     assert f"\n  profctl {command}" in capsys.readouterr().out
+
+
+def test_the_help_of_sql_names_every_table():
+    listed = sql.__doc__.partition("tables: ")[2].splitlines()[0]
+    assert sorted(listed.split(", ")) == sorted(TABLES)

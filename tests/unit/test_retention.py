@@ -90,31 +90,31 @@ class TestSchedule:
         return steady_job(tmp_path, seconds=3)
 
     @pytest.fixture
-    def chores(self, recording):
+    def backlog(self, recording):
         same = schedule.Schedule(lambda _: False)
-        return lambda max_total_size=10**9: same.chores([recording.owner_folder], max_total_size)
+        return lambda max_total_size=10**9: same.backlog([recording.owner_folder], max_total_size)
 
-    def test_an_hour_is_compacted_once_it_is_over_or_large(self, recording, chores, monkeypatch):
+    def test_an_hour_is_compacted_once_it_is_over_or_large(self, recording, backlog, monkeypatch):
         all_three = [list(map(summary_of, recording.traces))]
-        assert chores().to_compact == all_three
+        assert backlog().to_compact == all_three
         ended = folder.span_of(recording.traces[-1])[1]
         monkeypatch.setattr(time, "time_ns", lambda: int(ended + 60) * 10**9)
-        assert chores().to_compact == []
-        assert chores(max_total_size=100_000).to_compact == all_three
+        assert backlog().to_compact == []
+        assert backlog(max_total_size=100_000).to_compact == all_three
 
-    def test_an_hour_waits_for_a_missing_summary(self, recording, chores):
+    def test_an_hour_waits_for_a_missing_summary(self, recording, backlog):
         summary_of(recording.traces[1]).unlink()
-        assert chores() == ([recording.traces[1]], [])
+        assert backlog() == ([recording.traces[1]], [])
 
-    def test_a_summary_that_came_late_is_compacted_by_itself(self, recording, chores):
+    def test_a_summary_that_came_late_is_compacted_by_itself(self, recording, backlog):
         recording.compact(recording.traces[::2])
-        assert chores().to_compact == [[summary_of(recording.traces[1])]]
+        assert backlog().to_compact == [[summary_of(recording.traces[1])]]
         recording.compact(recording.traces[1:2])
-        assert chores().to_compact == []
+        assert backlog().to_compact == []
 
-    def test_a_damaged_compaction_is_done_again(self, recording, chores):
+    def test_a_damaged_compaction_is_done_again(self, recording, backlog):
         compacted = recording.compact()
         compacted.write_bytes(compacted.read_bytes().replace(b"PAR1", b"PAR2", 1))
-        assert len(chores().to_compact) == 1
+        assert len(backlog().to_compact) == 1
         recording.compact()
-        assert chores().to_compact == []
+        assert backlog().to_compact == []

@@ -101,7 +101,10 @@ def blame_absent(job: Job, waiting: list[Span], absent: list[int]) -> Finding:
 
 
 def mismatch(job: Job) -> tuple[Finding, set[int]] | None:
-    """Looks among the calls that never ended well. Also returns the processes that made them."""
+    """Finds a collective for which the ranks made different calls, among the unfinished ones.
+
+    Returns the finding, and the processes that made those calls. Failed calls count too.
+    """
     by_number: defaultdict[tuple[int, str, int], dict[int, Span]] = defaultdict(dict)
     for pid, process in job.processes:
         for span in (*process.failures, *process.unended):
@@ -126,7 +129,7 @@ def _describe_mismatch(
     calls: dict[tuple[str, object], list[int]],
 ) -> Finding:
     def oddness(pids: list[int]) -> tuple[int, int]:
-        """The call of the fewest ranks is the odd one, and then the call that is rarer."""
+        """Sorts the call of the fewest ranks first, and in a tie the call that is rarer."""
         timing = job.names.get(spans[pids[0]].path[-1])
         return len(pids), timing.count if timing else 0
 

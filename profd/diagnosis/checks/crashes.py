@@ -22,19 +22,19 @@ from profd.units import about_size
 _MAX_CAUSES = 3
 _MAX_RANGES = 8  # the innermost, of those that it was in
 _MAX_VICTIMS_TEXT = 100  # characters of how a victim died
-# With these a launcher or a pool only repeats what befell its workers.
+# With these errors a launcher or a pool only passes on a worker's failure.
 _LAUNCHERS_ERRORS = (
     *("ChildFailedError", "SignalException", "ProcessExitedException", "ProcessRaisedException"),
     *("BrokenProcessPool", "CalledProcessError"),
 )
-# What a process says when another has gone, or never came.
-_OF_ANOTHER = re.compile(
+# The errors of a process whose peer has died or never connected.
+_PEER_ERRORS = re.compile(
     r"DataLoader worker \(pid|/gloo/|connection closed by peer|pair closure|remote process exited|"
     r"collective operation timeout|communicator was aborted|Dist(Network|Backend|Store)Error",
     re.I,
 )
-# These say so only in a library that connects a job's own processes.
-_OF_A_CONNECTION = re.compile(r"EOFError|ConnectionRe(set|fused)Error|BrokenPipeError")
+# These errors mean the same, but only in a library that connects a job's own processes.
+_CONNECTION_ERRORS = re.compile(r"EOFError|ConnectionRe(set|fused)Error|BrokenPipeError")
 _CONNECTING_FILES = re.compile(r"/multiprocessing/|/torch/distributed/")
 
 
@@ -46,7 +46,7 @@ class _Incident:
 
 
 def waiting_parent(job: Job, pid: int) -> Stillness | None:
-    """If this process ended badly, and its parent has waited for it in one place since."""
+    """If this process ended badly and its parent has waited since, returns that parent's wait."""
     marks, end = job.summary.processes[pid].marks, job.lifetime(pid)[1]
     if (parent := job.parents.get(pid)) is None or not marks.keys() & {EXITED, EXCEPTION}:
         return None
@@ -57,26 +57,26 @@ def waiting_parent(job: Job, pid: int) -> Stillness | None:
     return still if still and still.since < end + LATELY else None
 
 
-def _is_launchers(death: Death) -> bool:
+def _is_launcher_error(death: Death) -> bool:
     return death.facts.get("error") in _LAUNCHERS_ERRORS
 
 
-def _is_about_another(death: Death) -> bool:
+def _is_peer_error(death: Death) -> bool:
     is_connecting = death.stack and _CONNECTING_FILES.search(lines_of(death.stack)[-1].file)
     return bool(
-        _OF_ANOTHER.search(death.how) or (is_connecting and _OF_A_CONNECTION.search(death.how))
+        _PEER_ERRORS.search(death.how) or (is_connecting and _CONNECTION_ERRORS.search(death.how))
     )
 
 
 def _launched(job: Job, pid: int, other: int) -> bool:
-    """Older traces name no parents, but there too a launcher has no rank."""
+    """Whether `pid` launched `other`. Older traces name no parents, but a launcher has no rank."""
     ranks = [job.catalog.processes[each].rank for each in (pid, other)]
     return pid in job.ancestors(other) or (ranks[0] is None and ranks[1] is not None)
 
 
 def _may_follow(job: Job, death: Death, deaths: list[Death]) -> bool:
-    """Whether it is how a process ends when another one has died."""
-    if _is_launchers(death) or _is_about_another(death):
+    """Whether this death may be only a consequence of another process's."""
+    if _is_launcher_error(death) or _is_peer_error(death):
         return True
     if death.how == BY_WATCHDOG:
         return any(each.at < death.at - LATELY for each in deaths)
@@ -92,13 +92,13 @@ def _is_plain_kill(death: Death) -> bool:
 
 
 def _noticed_at(death: Death) -> int:
-    """The daemon hears of a kill a moment after the victim's peers do."""
+    """Returns the time to order a death by. The daemon sees a kill later than its peers do."""
     number = death.facts.get("signal")
     return death.at - SECOND * bool(number and number not in ASKED_TO_END)
 
 
-def _likeness(death: Death) -> tuple[object, ...]:
-    """The same error on the same line, whatever its numbers."""
+def _signature(death: Death) -> tuple[object, ...]:
+    """Returns a key that is equal for the same error on the same line, ignoring numbers."""
     line = lines_of(death.stack)[-1][:3] if death.stack and not death.sampled_at else None
     return re.sub(r"[0-9]+", "", death.how) if "error" in death.facts else death.how, line
 
@@ -108,15 +108,17 @@ def _incidents(job: Job, deaths: list[Death]) -> list[_Incident]:
     aborted_at = min((each.at for each in deaths if each.how == BY_WATCHDOG), default=math.inf)
 
     def follows(death: Death) -> bool:
-        """A launcher kills those that do not end when it asks."""
+        """A late SIGKILL counts too, since a launcher kills workers that do not end when asked."""
         is_late = _noticed_at(death) > first_at + SECOND or death.at >= aborted_at
         return (is_late and _is_plain_kill(death)) or _may_follow(job, death, deaths)
 
     incidents: list[_Incident] = []
     for death in sorted(
-        deaths, key=lambda each: (follows(each), _is_launchers(each), _noticed_at(each))
+        deaths, key=lambda each: (follows(each), _is_launcher_error(each), _noticed_at(each))
     ):
-        same = next((each for each in incidents if _likeness(each.cause) == _likeness(death)), None)
+        same = next(
+            (each for each in incidents if _signature(each.cause) == _signature(death)), None
+        )
         earlier = [
             each
             for each in incidents
@@ -134,7 +136,7 @@ def _incidents(job: Job, deaths: list[Death]) -> list[_Incident]:
 def _describe_victims(job: Job, victims: list[Death]) -> str:
     by_end: dict[str, list[str]] = {}
     for death in sorted(victims, key=lambda each: each.at):
-        how = f"ended with {death.facts['error']}" if _is_launchers(death) else death.how
+        how = f"ended with {death.facts['error']}" if _is_launcher_error(death) else death.how
         if len(how) > _MAX_VICTIMS_TEXT:
             how = f"ended with {death.facts.get('error')}"
         by_end.setdefault(how.rstrip("."), []).append(job.who(death.pid))
@@ -150,7 +152,7 @@ def _describe(job: Job, incident: _Incident, more: int) -> Finding:
     if memory and death.facts.get("signal") == signal.SIGKILL:
         message += f" It had {about_size(memory)} of memory."
     suggestion, victims = death.suggestion, [each.pid for each in incident.victims]
-    if _is_about_another(death):
+    if _is_peer_error(death):
         suggestion = (
             "This error says only that another process went, or never came: look at that one."
         )

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from profd.diagnosis.awaits import MOVE_OFF_THE_LOOP
 from profd.diagnosis.follow import FOR_MANY_OBJECTS, FOR_THE_GIL
 from profd.diagnosis.job import Finding, Job
-from profd.diagnosis.lines import Place, evidence_of, is_own, telling_line
+from profd.diagnosis.lines import Place, dominant_line, evidence_of, is_own
 from profd.diagnosis.wording import SECOND, quoted, seconds, took, when
 from profd.stacks import Stack
 from profd.summaries.reading.processes import Stall
@@ -31,7 +31,10 @@ class _Holder(Enum):
 
 
 def _holder_of(stall: Stall) -> tuple[_Holder, Stack | None] | None:
-    """Returns None for a burst of short callbacks, and for a process that was stopped."""
+    """Returns what held the event loop, with its stack.
+
+    Returns None for a burst of short callbacks, and for a process that was stopped.
+    """
     if not stall.stack:
         return (_Holder.UNSEEN, None) if stall.is_one_call else None
     if callback := callback_in(stall.stack):
@@ -46,7 +49,10 @@ def _has_victims(stall: Stall) -> bool:
 
 
 def _matters(job: Job, holder: _Holder, stalls: list[Stall]) -> bool:
-    """A program may well block its loop while it starts, or while nothing else has to run."""
+    """Whether these stalls deserve a finding.
+
+    A program may harmlessly block its loop while it starts, or while nothing else has to run.
+    """
     counts = Counter(stall.pid for stall in stalls)
     if all(stall.is_startup for stall in stalls) and max(counts.values()) == 1:
         return False
@@ -56,8 +62,8 @@ def _matters(job: Job, holder: _Holder, stalls: list[Stall]) -> bool:
     is_long = max(durations) >= _LONG_STALL
     if len(stalls) == 1 and stalls[0].delayed <= 0 and (stalls[0].delayed == 0 or not is_long):
         return False
-    least = 0 if is_long else _MIN_SHARE * (job.window[1] - job.window[0])
-    return sum(durations) >= max(_MIN_COST, least)
+    threshold = 0 if is_long else _MIN_SHARE * (job.window[1] - job.window[0])
+    return sum(durations) >= max(_MIN_COST, threshold)
 
 
 def _groups(job: Job) -> list[tuple[_Holder, list[Stall]]]:
@@ -72,7 +78,7 @@ def _groups(job: Job) -> list[tuple[_Holder, list[Stall]]]:
                     place = Place.of(stack)
                     functions[stack] = place.frames[place.lead][:2]
                 groups[holder, functions[stack]].append(stall._replace(stack=stack))
-    # A collection strikes wherever the program happens to be.
+    # A garbage collection can happen on any line, so those stalls are grouped together.
     for key, stalls in list(groups.items()):
         if all(each.has_full_gc and each.is_running for each in stalls):
             groups[_Holder.GC, None] += groups.pop(key)
@@ -84,7 +90,7 @@ def _describe(job: Job, holder: _Holder, stalls: list[Stall]) -> Finding:
     times: Counter[Stack] = Counter()
     for stall in stalls:
         times.update({stall.stack: stall.duration} if stall.stack else {})
-    found = telling_line(times)
+    found = dominant_line(times)
     place, cost = found and found[0], sum(stall.duration for stall in stalls)
     longest = max(stalls, key=lambda stall: stall.duration)
     first, last = min(stall.start for stall in stalls), max(stall.stop for stall in stalls)
@@ -129,7 +135,7 @@ def _describe(job: Job, holder: _Holder, stalls: list[Stall]) -> Finding:
 
 
 def explained_stalls(job: Job) -> list[Stall]:
-    """Those that `blocked_loop` accounts for."""
+    """Returns the stalls that `blocked_loop` accounts for."""
     return [stall for _, stalls in _groups(job) for stall in stalls]
 
 

@@ -28,7 +28,7 @@ def layer_of(name: Name) -> str:
 
 
 def is_as_expected(job: Job, top: str) -> bool:
-    """A whole phase is no one operation, and a layer with most of the parameters should lead."""
+    """Whether `top` is a whole phase, or a layer with at least half of the parameters."""
     sizes = {name.name: each.parameters for name, each in job.names.items() if each.parameters}
     is_phase = any(name.name == top and name.category in _WHOLE_PHASES for name in job.names)
     return is_phase or sizes.get(top, 0) >= _MIN_SHARE * max(sizes.values(), default=0) > 0
@@ -54,8 +54,8 @@ def expensive_operation(job: Job) -> Iterator[Finding]:
         time = min(time, sum(process.gpu.dry for process in processes))
     in_steps = sum(loop.timing.total for loop in job.loops.values())
     share = time / max(times.total(), 1)
-    least = max(_MIN_FACTOR * runner_up, _MIN_TIME, _MIN_SHARE_OF_STEPS * in_steps)
-    if share < _MIN_SHARE or time < least or is_as_expected(job, top):
+    threshold = max(_MIN_FACTOR * runner_up, _MIN_TIME, _MIN_SHARE_OF_STEPS * in_steps)
+    if share < _MIN_SHARE or time < threshold or is_as_expected(job, top):
         return
     pid = next(iter(job.loops), job.pids[0])
     whose = job.who(pid) if len(job.loops) < 2 else "the job"

@@ -94,9 +94,8 @@ def gpu_idle(job: Job) -> Iterator[Finding]:
         f"{loop.count:,} {iterations(loop)}."
     )
     where, name = "`profctl stats --by code` shows what the CPU was doing", None
-    if (idlest := _idlest(job, {each.name for each in loops.values()})) and idlest[1] > (
-        observed - busy
-    ) / 4:
+    idlest = _idlest(job, {each.name for each in loops.values()})
+    if idlest and idlest[1] > (observed - busy) / 4:
         name = idlest[0].name
         message += f" They idled longest in {quoted(name)}: {took(idlest[1])}."
         where = job.site_of(name)

@@ -52,9 +52,11 @@ _AFTER_A_STEP = (
 
 
 @dataclass(frozen=True)
-class Stall:
+class _StuckRange:
+    """A range that has been open for too long."""
+
     span: Span
-    around: list[Span]  # with itself
+    around: list[Span]  # the open ranges of its track, itself included
     usual: float | None
     seen: LastSample | None
     has_calls_queued: bool = False  # on a GPU, with no end seen
@@ -62,19 +64,22 @@ class Stall:
     holds_the_loop: bool = False  # it is a task's, and some task holds its event loop
 
 
-class _Stalls:
+class _StuckRangeFinder:
     """Finds the ranges of one job that have been open for too long."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
         spans = (s for _, process in job.processes for s in (*process.unended, *process.failures))
         self._bad_calls = Counter(loop_name(s.path[-1]) for s in spans if s.work is not Work.LAUNCH)
-        # Each of the others stands beside a range of its name.
+        # A range of any other kind of work repeats the name of one on the CPU.
         on_cpu = (item for item in job.scopes.items() if item[0][-1].work is Work.CPU)
         self._timings = regroup(on_cpu, lambda path: loop_name(path[-1]))
 
     def _limits(self, span: Span) -> tuple[float, float] | None:
-        """A long time for its name and too long a one, by the calls that ended well."""
+        """Returns the p90 of this range's name, and the silence that counts as a hang.
+
+        Only calls that ended well count. Returns None if there are too few of them.
+        """
         name = loop_name(span.path[-1])
         timing = self._timings.get(name)
         if not timing or (calls := timing.recorded - self._bad_calls[name]) < _MIN_CALLS:
@@ -83,7 +88,10 @@ class _Stalls:
         return usual, max(_MIN_SILENCE, _FACTOR * usual, 1.5 * timing.nth(calls))
 
     def _open_at_the_end(self, pid: int) -> list[Span]:
-        """A range whose end was lost stops long before its process does."""
+        """Returns the ranges that were open at the process's end.
+
+        A range whose end was lost stops long before its process does, and is left out.
+        """
         job, process = self._job, self._job.summary.processes[pid]
         last = job.lifetime(pid)[1]
         if death := death_of(job, pid):
@@ -91,18 +99,19 @@ class _Stalls:
         still_open = [span for span in process.unended if not span.is_unfinished]
         if not still_open or not job.catalog.last_files[pid].is_partial:
             return [span for span in still_open if span.stop > last - _MIN_SILENCE]
-        # A file gets its pieces only when it is finished. What it has not ended is open still.
+        # A partial file has no fragments of open ranges yet. So a range that was open at the last
+        # rotation, and has not ended in that file, is still open.
         files = (f for f in job.catalog.files if not f.is_partial and pid in f.pids.values())
-        cut = max((file.span()[1] for file in files), default=last)
+        boundary = max((file.span()[1] for file in files), default=last)
         moved = process.last_range.stop if process.last_range else 0
         return [
             replace(span, stop=last, progress=max(span.progress, moved))
             for span in still_open
-            if span.stop > cut - _MIN_SILENCE
+            if span.stop > boundary - _MIN_SILENCE
         ]
 
-    def of(self, pid: int) -> Iterator[Stall]:
-        """On each thread or task only the innermost range is judged."""
+    def of(self, pid: int) -> Iterator[_StuckRange]:
+        """Yields a process's stuck ranges. Only the innermost of each thread or task is judged."""
         tracks: defaultdict[tuple[int, int], list[Span]] = defaultdict(list)
         launches = []
         for span in sorted(self._open_at_the_end(pid), key=lambda span: span.began):
@@ -125,8 +134,8 @@ class _Stalls:
             if stall:
                 yield replace(stall, has_calls_queued=bool(launches))
 
-    def _of_task(self, spans: list[Span], seen: LastSample | None) -> Stall | None:
-        """Its thread's stack is its own only if that has held the event loop all the while."""
+    def _of_task(self, spans: list[Span], seen: LastSample | None) -> _StuckRange | None:
+        """Judges a task. Its thread's stack is used only if one call has held the loop since."""
         span = spans[-1]
         if span.silence >= _MIN_SILENCE and seen and (callback := callback_in(seen.stack)):
             still = stillness_of(self._job, span.pid, span.tid)
@@ -138,10 +147,10 @@ class _Stalls:
                 return stall and replace(stall, holds_the_loop=True)
         return None if span.args.get(STREAMED) else self._of_track(spans, None)
 
-    def _of_launches(self, pid: int, launches: list[Span]) -> Stall | None:
-        """A call on a GPU stays open until the program reads its end, which an idle one never does.
+    def _of_launches(self, pid: int, launches: list[Span]) -> _StuckRange | None:
+        """Judges calls on a GPU. One counts as stuck only if some rank has not launched it.
 
-        So it counts as stuck only if some rank has not launched it.
+        Such a call stays open until the program reads its end, which an idle program never does.
         """
         process = self._job.summary.processes[pid]
         moved = process.last_range.stop if process.last_range else 0
@@ -152,10 +161,10 @@ class _Stalls:
                     span.silence >= limit + process.gpu_backlog
                     and span.stop - moved >= _MIN_SILENCE
                 )
-                return Stall(span, [span], usual, None) if is_stuck else None
+                return _StuckRange(span, [span], usual, None) if is_stuck else None
         return None
 
-    def _of_track(self, spans: list[Span], seen: LastSample | None) -> Stall | None:
+    def _of_track(self, spans: list[Span], seen: LastSample | None) -> _StuckRange | None:
         calls = [s for s in spans if not s.is_on_thread and is_communication(s.path[-1])]
         span = calls[0] if calls else spans[-1]  # later collectives queue behind the first
         name, process = span.path[-1], self._job.summary.processes[span.pid]
@@ -174,10 +183,13 @@ class _Stalls:
             math.inf if seen and is_resting(seen) else _SILENCE_OF_A_FIRST_CALL
         ):
             return None
-        return Stall(span, spans, usual, seen, may_be_over=may_be_over)
+        return _StuckRange(span, spans, usual, seen, may_be_over=may_be_over)
 
     def _may_be_over(self, span: Span, seen: LastSample | None) -> bool:
-        """A step is open after the last update, and an evaluation after its last batch."""
+        """Whether this range may be open only because training has ended.
+
+        A step stays open after the last update, and an evaluation after its last batch.
+        """
         last_range = self._job.summary.processes[span.pid].last_range
         last = last_range and last_range.path[-1].category
         if span.path[-1].category != EVALUATION and not (span.is_step and last in _AFTER_A_STEP):
@@ -187,7 +199,7 @@ class _Stalls:
         return not (seen and is_in_training_loop(self._job, seen.stack))
 
 
-def _advice(job: Job, stall: Stall, seen: LastSample | None) -> str:
+def _advice(job: Job, stall: _StuckRange, seen: LastSample | None) -> str:
     span = stall.span
     # Autograd's own thread spins for the one that called backward.
     waits_for_gpu = span.path[-1].name.endswith("backward") or (seen and seen.is_running)
@@ -217,7 +229,7 @@ def _advice(job: Job, stall: Stall, seen: LastSample | None) -> str:
     )
 
 
-def _describe(job: Job, alike: list[Stall], holder: Holder | None) -> Finding:
+def _describe(job: Job, alike: list[_StuckRange], holder: Holder | None) -> Finding:
     stall = max(alike, key=lambda each: each.span.silence)
     span, ranges = stall.span, outline(stall.around[-_MAX_RANGES:])
     seen = holder.seen if holder else stall.seen
@@ -261,9 +273,9 @@ def _describe(job: Job, alike: list[Stall], holder: Holder | None) -> Finding:
     )
 
 
-def _group_alike(stalls: list[Stall]) -> list[list[Stall]]:
-    """The longest comes first."""
-    alike: defaultdict[tuple[object, ...], list[Stall]] = defaultdict(list)
+def _group_alike(stalls: list[_StuckRange]) -> list[list[_StuckRange]]:
+    """Groups stuck ranges by name and collective. The longest stuck comes first."""
+    alike: defaultdict[tuple[object, ...], list[_StuckRange]] = defaultdict(list)
     for stall in sorted(stalls, key=lambda each: -each.span.silence):
         args, name = stall.span.args, None if stall.holds_the_loop else stall.span.path[-1]
         alike[name, repr(args.get("group")), repr(args.get("sequence"))].append(stall)
@@ -279,8 +291,11 @@ def _is_at_planned_work(job: Job, pid: int) -> bool:
     return bool(is_busy) and any(roles_of(s.path[-1]) & Role.NOT_TRAINING for s in process.unended)
 
 
-def _of_absent_ranks(job: Job, stalls: list[Stall]) -> tuple[list[Finding], set[int]]:
-    """Also returns the processes whose stalls those findings explain."""
+def _of_absent_ranks(job: Job, stalls: list[_StuckRange]) -> tuple[list[Finding], set[int]]:
+    """Blames the ranks that never entered a collective in which others are stuck.
+
+    Also returns the processes whose stuck ranges those findings explain.
+    """
     in_collectives = {stall.span.pid for stall in stalls if is_communication(stall.span.path[-1])}
     blocked = [
         (each, absent)
@@ -302,7 +317,7 @@ def _of_absent_ranks(job: Job, stalls: list[Stall]) -> tuple[list[Finding], set[
 def hang(job: Job) -> Iterator[Finding]:
     if job.group is None:
         return
-    finder = _Stalls(job)
+    finder = _StuckRangeFinder(job)
     stalls = [stall for pid in job.pids for stall in finder.of(pid)]
     if found := mismatch(job):
         findings, explained = [found[0]], found[1]
@@ -312,7 +327,7 @@ def hang(job: Job) -> Iterator[Finding]:
         yield from standstill(job, _SILENCE_OF_A_FIRST_CALL)
         return
     yield from findings
-    # A parent that waits for a dead child is that one's victim, and a stuck rank's workers are its.
+    # Leave out the victims: a parent that waits for a dead child, and a stuck rank's relatives.
     waiting = {still.pid for pid in job.pids if (still := waiting_parent(job, pid))}
     family = explained | {
         each for pid in explained for each in (*job.ancestors(pid), *job.descendants(pid))

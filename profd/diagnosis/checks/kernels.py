@@ -45,9 +45,14 @@ def _judged(job: Job) -> list[Timeline]:
     ]
 
 
-def _worst(job: Job, time: Callable[[Timeline], int], least: float) -> tuple[Timeline | None, int]:
-    """The GPU with the largest share of that time, if it is enough, and how many others have."""
-    found = [each for each in _judged(job) if time(each) >= least * each.span]
+def _worst(
+    job: Job, time: Callable[[Timeline], int], threshold: float
+) -> tuple[Timeline | None, int]:
+    """Returns the GPU with the largest share of `time`, if that reaches the threshold.
+
+    Also returns how many other GPUs reach it.
+    """
+    found = [each for each in _judged(job) if time(each) >= threshold * each.span]
     return max(found, key=lambda each: time(each) / each.span, default=None), len(found) - 1
 
 
@@ -97,7 +102,7 @@ def input_bound(job: Job) -> Iterator[Finding]:
 
 
 def communication(job: Job) -> Iterator[Finding]:
-    """What even the rank that waits least waits is the network's. More is a late rank's doing."""
+    """Judges the rank that waits least, since any longer wait is caused by a late rank."""
     gpus = _judged(job)
     gpu = min(gpus, key=lambda each: each.exposed / each.span, default=None)
     if not gpu or gpu.exposed < _MIN_SHARE * gpu.span:
@@ -149,7 +154,10 @@ def needless_sync(job: Job) -> Iterator[Finding]:
 
 
 def _waiting_for_launches(job: Job, gpu: Timeline) -> int:
-    """Less the time by which these steps outlast usual ones, since profiling slows launches."""
+    """Returns the time for which a GPU waited for launches, without the cost of profiling.
+
+    That cost is taken to be the time by which the captured steps outlast usual ones.
+    """
     loop, steps = job.summary.processes[gpu.profile.pid].steps, len(gpu.profile.steps)
     has_others = loop and steps and loop.timing.count > 2 * steps
     overhead = gpu.span - steps * loop.timing.quantile(0.5) if loop and has_others else 0
@@ -157,7 +165,7 @@ def _waiting_for_launches(job: Job, gpu: Timeline) -> int:
 
 
 def launch_bound(job: Job) -> Iterator[Finding]:
-    """Or `gpu_idle`, if the GPU waits in a few long gaps and not in many short ones."""
+    """Reports `launch_bound` for many short gaps, or `gpu_idle` for a few long ones."""
     gpu, others = _worst(job, lambda each: _waiting_for_launches(job, each), _MIN_SHARE)
     if not gpu:
         return
@@ -184,7 +192,7 @@ def launch_bound(job: Job) -> Iterator[Finding]:
 
 
 def gpu_idle(job: Job) -> Iterator[Finding]:
-    """For idle time that the launches do not explain, as when none were recorded."""
+    """Reports idle time that the launches do not explain, as when none were recorded."""
     gpu, others = _worst(
         job, lambda each: each.idle - total(each.host_gaps), _MIN_UNEXPLAINED_SHARE
     )
@@ -204,7 +212,7 @@ def gpu_idle(job: Job) -> Iterator[Finding]:
 
 
 def _time_by_operation(gpu: Timeline) -> dict[str, Counter[Name]]:
-    """Each layer's or operator's kernels. One with no such launcher stands for itself."""
+    """Groups kernel time by the layer or operator that launched it, or else by the kernel."""
     records, profile, found = gpu.records, gpu.profile, dict[str, Counter[Name]]()
     chosen = records["is_kernel"] & ~records["is_communication"]
     columns = records["name"], records["launcher"], records["stop"] - records["start"]
@@ -223,9 +231,9 @@ def expensive_operation(job: Job) -> Iterator[Finding]:
             return
         (top, time), (second, runner_up) = times.most_common(2)
         kernel, share = kernels[top].most_common(1)[0][0], time / times.total()
-        least = max(_MIN_EXPENSIVE_FACTOR * runner_up, _MIN_SHARE * gpu.span)
+        threshold = max(_MIN_EXPENSIVE_FACTOR * runner_up, _MIN_SHARE * gpu.span)
         is_expected = _HEAVY_MATH.search(kernel.name) or is_as_expected(job, top)
-        if share < _MIN_EXPENSIVE_SHARE or time < least or is_expected:
+        if share < _MIN_EXPENSIVE_SHARE or time < threshold or is_expected:
             return
         mostly = f", mostly in {quoted(kernel)}" * (kernel.name != top)
         yield job.finding(

@@ -51,7 +51,7 @@ class Growth(NamedTuple):
 
 
 def _loop_for(job: Job, pid: int) -> Loop | None:
-    """Its own steps, or those of the process that it works for."""
+    """Returns the process's main loop, or else that of its nearest ancestor with one."""
     return next((job.loops[each] for each in (pid, *job.ancestors(pid)) if each in job.loops), None)
 
 
@@ -143,7 +143,7 @@ def _phase_of(job: Job, growth: Growth) -> str | None:
     )
 
 
-def _room(job: Job, growth: Growth) -> tuple[float, float, str] | None:
+def _headroom(job: Job, growth: Growth) -> tuple[float, float, str] | None:
     """The limit, the bytes that were left under it at the end, and whose limit it is."""
     pid = growth.pid
     if not growth.is_on_gpu and (limit := job.last_of(pid, evidence.MEMORY_LIMIT)):
@@ -192,7 +192,7 @@ def _describe(job: Job, found: list[Growth]) -> Finding:
     if others := {each.pid for each in found} - {pid}:
         message += f" So did that of {count(len(others), 'other process', 'other processes')}."
     until_limit = None
-    if room := _room(job, growth):
+    if room := _headroom(job, growth):
         host = job.catalog.processes[pid].host
         sharing = [
             each

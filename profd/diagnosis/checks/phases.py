@@ -6,7 +6,7 @@ from profd.diagnosis.account import account
 from profd.diagnosis.checks.steps import PLANNED_SHARE
 from profd.diagnosis.follow import FOR_GC
 from profd.diagnosis.job import Finding, Job, weights_of
-from profd.diagnosis.lines import evidence_of, telling_line
+from profd.diagnosis.lines import dominant_line, evidence_of
 from profd.diagnosis.wording import NO_LINE, SECOND, quoted, seconds, took
 from profd.summaries.names import Role, roles_of
 from profd.summaries.reading.loops import Loop
@@ -36,7 +36,7 @@ _PLANNED = {
 
 
 def slow_start(job: Job) -> Iterator[Finding]:
-    """What a first step takes beyond a usual one counts too, as when data is loaded lazily."""
+    """Reports a long start-up. A first step's extra time counts too, as when data loads lazily."""
     loops = {pid: loop for pid, each in job.processes if (loop := each.steps) and each.startup_end}
     if not loops:
         return
@@ -56,7 +56,7 @@ def slow_start(job: Job) -> Iterator[Finding]:
     slowest = max([*loops, *job.ancestors(pid)], key=lambda each: _own_start(job, each, first.end))
     summary = job.engine.of_processes([slowest], (began, first.end))
     thread = slowest, job.main_tid(slowest)
-    found = telling_line(weights_of(summary, lambda sampled: sampled.thread == thread))
+    found = dominant_line(weights_of(summary, lambda sampled: sampled.thread == thread))
     if found:
         who = "It" if slowest == pid else job.who(slowest)
         message += f" {who} spent {took(found[1])} in {quoted(found[0].function)}."
@@ -75,14 +75,17 @@ def slow_start(job: Job) -> Iterator[Finding]:
 
 
 def _own_start(job: Job, pid: int, until: int) -> float:
-    """Its time before `until`, without that in which it waited for a child or for other ranks."""
+    """Returns a process's time before `until`, without its waits for a child or other ranks."""
     stepping = [job.lifetime(each)[0] for each in job.descendants(pid) if each in job.loops]
     waited = job.summary.processes[pid].for_others.longest
     return min([until, *stepping]) - job.lifetime(pid)[0] - waited
 
 
 def planned_work(job: Job) -> Iterator[Finding]:
-    """One rank may do it alone, while the others wait."""
+    """Reports checkpoints or evaluation that take too much of the job.
+
+    It judges the rank with the most, since one rank may do that work while the others wait.
+    """
     length = job.window[1] - job.window[0]
     for phase, (title, role, remedy) in _PLANNED.items():
         times = {
@@ -116,7 +119,10 @@ def planned_work(job: Job) -> Iterator[Finding]:
 
 
 def garbage_collection(job: Job) -> Iterator[Finding]:
-    """Ranks collect at different steps, and each time all the others wait."""
+    """Reports costly garbage collection.
+
+    Ranks collect at different steps, so waiting for the other ranks' collections counts too.
+    """
     times = {  # after the warm-up
         pid: min(int(loop.blocks["gc"].sum()), job.summary.processes[pid].phases["gc"])
         for pid, loop in job.loops.items()

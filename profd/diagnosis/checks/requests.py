@@ -14,7 +14,7 @@ from profd.diagnosis.checks.event_loop import explained_stalls
 from profd.diagnosis.compare import Comparison, Kind
 from profd.diagnosis.job import MAX_DETAIL, Finding, Job
 from profd.diagnosis.period import Period
-from profd.diagnosis.traffic import Request, Traffic, telling_args
+from profd.diagnosis.traffic import Request, Traffic, distinguishing_args
 from profd.diagnosis.wording import (
     NO_TRACE,
     SECOND,
@@ -44,7 +44,7 @@ _ALWAYS_TOO_SLOW = 100  # times a normal request, if that is also _MIN_OUTLIER
 _MIN_OUTLIER = 5 * SECOND
 _BURST_RATIO = 1.7  # times as many arrivals around the slow requests as at an even rate
 _MIN_BURST = 8  # slow requests at once
-_MAX_LOOKS = 3  # at the traces, for a slow request that no burst explains
+_MAX_CANDIDATES = 3  # slowdowns, or slow requests, that are examined in the traces
 _MAX_ARGS = 4  # in a message
 _MAX_VALUE_LENGTH = 60  # characters
 _TRACE_IS_GONE = Cause(
@@ -105,7 +105,7 @@ def _slowdown_of(job: Job, pid: int, loop: Loop, found: detect.Slowdown) -> Find
     after, before = (_traffic(job, pid, loop, side.window) for side in (bad, good))
     if not after or not before:
         cause = _TRACE_IS_GONE if bad.rate <= good.rate else None  # else it may be more load
-    elif _has_only_slow_ones(after, good.latency):
+    elif _median_is_unchanged(after, good.latency):
         return None
     else:
         cause = cause_of_slowdown(after, before, excess)
@@ -142,14 +142,17 @@ def _slowdown_of(job: Job, pid: int, loop: Loop, found: detect.Slowdown) -> Find
     )
 
 
-def _has_only_slow_ones(traffic: Traffic, usual: float) -> bool:
-    """Whether most requests were as quick as ever, so that `slow_requests` says more."""
+def _median_is_unchanged(traffic: Traffic, usual: float) -> bool:
+    """Whether most requests were as quick as before, so that `slow_requests` says more."""
     durations = [each.duration for each in traffic.requests]
     return not durations or float(np.median(durations)) < (1 + _MIN_RATIO) / 2 * usual
 
 
-def _from_the_best(loop: Loop) -> list[detect.Slowdown]:
-    """Leaves out a rise within a slowdown, as of a queue that grows, since its baseline is slow."""
+def _slowdowns_from_baseline(loop: Loop) -> list[detect.Slowdown]:
+    """Returns the slowdowns that began near the server's best latency.
+
+    That leaves out a further rise within a slowdown, as when a queue grows.
+    """
     if not (found := list(detect.slowdowns(loop))):
         return []
     best = np.quantile(loop.blocks["duration"] / loop.blocks["calls"], MIN_NORMAL_SHARE)
@@ -158,9 +161,11 @@ def _from_the_best(loop: Loop) -> list[detect.Slowdown]:
 
 def slower_requests(job: Job) -> Iterator[Finding]:
     found = [
-        (each, pid, loop) for pid, loop in _servers(job).items() for each in _from_the_best(loop)
+        (each, pid, loop)
+        for pid, loop in _servers(job).items()
+        for each in _slowdowns_from_baseline(loop)
     ]
-    for slowdown, pid, loop in sorted(found, key=lambda each: -each[0].cost)[:_MAX_LOOKS]:
+    for slowdown, pid, loop in sorted(found, key=lambda each: -each[0].cost)[:_MAX_CANDIDATES]:
         if finding := _slowdown_of(job, pid, loop, slowdown):
             yield finding
             return
@@ -177,7 +182,7 @@ def _unexplained(job: Job, pid: int, loop: Loop) -> tuple[list[Iteration], detec
         if each.start > loop.first.end or loop.first.duration < tail.shortest
         if _time_in(stalled, (each.start, each.end)) < (each.duration - tail.normal) / 2
     ]
-    # The loop keeps only so many, which stand for the rest.
+    # The loop keeps only its slowest requests, so the figures are scaled to all the slow ones.
     lost = [sum(each.duration - tail.normal for each in some) for some in (slow, spikes)]
     tail = tail._replace(
         calls=round(tail.calls * len(slow) / len(spikes)),
@@ -197,7 +202,7 @@ def _pairs(args: dict[str, object]) -> str:
 def _examine(
     job: Job, pid: int, loop: Loop, worst: Iteration, slow: list[Iteration], tail: detect.Tail
 ) -> Finding | None:
-    """Returns None if it was one of a burst."""
+    """Reads one slow request's trace for its cause. Returns None if it was part of a burst."""
     since = max(worst.start - _COMPARED, worst.end - MAX_DETAIL, loop.first.start)
     traffic = _traffic(job, pid, loop, (since, worst.end + _COMPARED // 2))
     requests = traffic.requests if traffic else []
@@ -210,11 +215,11 @@ def _examine(
         return _describe(job, pid, loop, worst, slow, tail, _TRACE_IS_GONE, None, {})
     alike = [each for each in requests if each.duration >= tail.shortest]
     normal = [each for each in requests if each.duration < tail.shortest]
-    telling = telling_args(alike, normal, request)
-    if not telling and _came_in_a_burst(traffic, request, alike):
+    common_args = distinguishing_args(alike, normal, request)
+    if not common_args and _came_in_a_burst(traffic, request, alike):
         return None
     cause = cause_of_request(traffic, request, normal)
-    return _describe(job, pid, loop, worst, slow, tail, cause, request, telling)
+    return _describe(job, pid, loop, worst, slow, tail, cause, request, common_args)
 
 
 def _came_in_a_burst(traffic: Traffic, request: Request, slow: list[Request]) -> bool:
@@ -232,9 +237,9 @@ def _describe(
     tail: detect.Tail,
     cause: Cause,
     request: Request | None,
-    telling: dict[str, object],
+    common_args: dict[str, object],
 ) -> Finding:
-    args = telling | request.args if request else {}
+    args = common_args | request.args if request else {}
     message = f"A {quoted(loop.name)}{f' with {_pairs(args)}' * bool(args)} of {job.who(pid)}, at "
     message += f"{when(worst.start)}, took {took(worst.duration)}; a normal one takes "
     message += f"{took(tail.normal)}."
@@ -248,7 +253,8 @@ def _describe(
             f" Of its {loop.count:,} {iterations(loop)}, {tail.calls:,} were slow, which cost "
             f"{took(tail.cost)}."
         )
-        message += f" The slow ones have {_pairs(telling)}; normal ones seldom do." * bool(telling)
+        if common_args:
+            message += f" The slow ones have {_pairs(common_args)}; normal ones seldom do."
     remedy = cause.remedy or _FOR_REQUESTS
     if request:
         margin = int(tail.normal)
@@ -280,7 +286,7 @@ def slow_requests(job: Job) -> Iterator[Finding]:
         return
     pid, loop, slow, tail = max(found, key=lambda each: each[3].cost)
     left = slow
-    for _ in range(_MAX_LOOKS):
+    for _ in range(_MAX_CANDIDATES):
         if not left:
             return
         worst = max(left, key=lambda each: each.duration)

@@ -1,4 +1,4 @@
-"""A hang that no open range shows: the samples say that nothing in the job moves."""
+"""Hangs that no open range shows, found from samples whose stacks have stopped changing."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -40,7 +40,9 @@ _BUSY_ABOVE = 50  # percent; a collective that waits keeps its GPU's utilization
 def _running_shares(job: Job, pids: list[int], window: Window) -> dict[int, float]:
     """Each process's share of a core, with the time in which it was ready to run."""
     times: Counter[int] = Counter()
-    for sampled, weight in job.look_at(pids[:_MAX_WATCHED], Options(window)).samples.items():
+    for sampled, weight in job.summarize_window(
+        pids[:_MAX_WATCHED], Options(window)
+    ).samples.items():
         if sampled.thread and sampled.state is not ThreadState.WAITING:
             times[sampled.thread[0]] += weight
     return {pid: times[pid] / (window[1] - window[0]) for pid in pids}
@@ -63,7 +65,7 @@ def _finding(
 
 
 def _suspects(job: Job, present: list[int]) -> list[int]:
-    """The likeliest cause comes first. A launcher or an idle worker is never one."""
+    """Orders processes by how likely each is the cause, without launchers and idle workers."""
     order = {}
     for pid in present:
         process, tid = job.summary.processes[pid], job.main_tid(pid)
@@ -76,7 +78,7 @@ def _suspects(job: Job, present: list[int]) -> list[int]:
 
 
 def _asleep(job: Job, present: list[int], window: Window) -> Iterator[Finding]:
-    """Nothing has run or ended in the window, and the suspect has not moved."""
+    """Reports a job in which nothing ran or ended in the window, and one process is blocked."""
     processes = [job.summary.processes[pid] for pid in present]
     if any(each.last_range and each.last_range.stop > window[0] for each in processes):
         return
@@ -109,13 +111,16 @@ def _asleep(job: Job, present: list[int], window: Window) -> Iterator[Finding]:
 
 
 def _has_idle_gpu(job: Job, pid: int, window: Window) -> bool:
-    """Then a thread that runs on one line is computing on the CPU."""
+    """Whether its GPUs are idle, so that a thread which stays on one line is computing."""
     means = [job.mean_of(gpu, "utilization", window) for gpu in job.summary.processes[pid].gpus]
     return bool(means) and all(mean is not None and mean < _BUSY_ABOVE for mean in means)
 
 
 def _spinning(job: Job, present: list[int], end: int, max_silence: int) -> Iterator[Finding]:
-    """A thread that waits for CUDA runs all the while, so what shows is that its stack stays."""
+    """Reports ranks that stopped launching NCCL calls, and spin on one line.
+
+    A thread that waits for CUDA uses its core all the while, so only its unchanging stack shows it.
+    """
     launches = {pid: job.summary.processes[pid].launches for pid in present}
     if not (ranks := [pid for pid in present if launches[pid].calls >= _MIN_LAUNCHES]):
         return

@@ -1,4 +1,4 @@
-"""A job that lacked cores all along. One that came to lack them is found as a slowdown."""
+"""A job that was short of cores throughout. A shortage that begins later is a slowdown."""
 
 from collections.abc import Iterator
 

@@ -59,12 +59,12 @@ def _matters(loop: Loop, slowdown: detect.Slowdown) -> bool:
     if not slowdown.has_ended:
         return slowdown.cost >= _MIN_COST
     length = loop.blocks["stop"][slowdown.last] - loop.blocks["start"][slowdown.onset]
-    least = max(_MIN_PASSING_LOSS * length, min(_MIN_PASSING_SHARE * loop.span, _ALWAYS_COSTLY))
-    return bool(length >= _MIN_PASSING_TIME and slowdown.cost >= least)
+    threshold = max(_MIN_PASSING_LOSS * length, min(_MIN_PASSING_SHARE * loop.span, _ALWAYS_COSTLY))
+    return bool(length >= _MIN_PASSING_TIME and slowdown.cost >= threshold)
 
 
 def slowdown(job: Job) -> Iterator[Finding]:
-    """Ranks slow down together, so the one whose own work grew the most is examined."""
+    """Reports a lasting slowdown, in the rank whose own work grew the most."""
     by_process = [
         [_Slowed(pid, loop, each) for each in detect.slowdowns(loop) if _matters(loop, each)]
         for pid, loop in job.loops.items()
@@ -140,7 +140,10 @@ def _describe_slowdown(
 
 
 def own_spikes(job: Job, pid: int) -> list[Iteration]:
-    """Leaves out a last step, which holds whatever the program does before it ends."""
+    """Returns a process's slow steps, without those that are slow for a harmless reason.
+
+    One of those is the last step, which holds whatever the program does before it ends.
+    """
     process, loop = job.summary.processes[pid], job.loops[pid]
     has_own_track = loop.last.track_kind == TrackKind.OWN  # as profd.step() gives it
     is_over = has_own_track and not any(span.is_step for span in process.unended)
@@ -168,7 +171,7 @@ def _was_capturing(job: Job, start: int, end: int) -> bool:
 
 
 def _waited_for_its_gpu(job: Job, pid: int, step: Iteration) -> bool:
-    """Another tool's steps are the CPU's, which runs ahead and now and then waits to catch up."""
+    """Whether a step in another tool's trace was slow only since the CPU waited for a busy GPU."""
     gpus = [each for each in job.timelines if each.profile.pid == pid and job.is_foreign]
     times = np.array([step.start]), np.array([step.end])
     idle = (step.duration - overlap(*times, each.compute)[0] for each in gpus)
@@ -188,7 +191,7 @@ class _PeersWork:
         self._columns = np.array(rows, np.int64).reshape(-1, 5).T
 
     def held_up(self, pid: int, step: Iteration) -> bool:
-        """If so, that work is judged where it was done."""
+        """Whether this step waited for another rank's extra work, which is reported there."""
         waited = step.figures["communication"]
         if waited < MAJOR_SHARE * detect.excess_of(step):
             return False

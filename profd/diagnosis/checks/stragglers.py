@@ -35,7 +35,7 @@ def _working_time(job: Job, pid: int) -> Window:
 
 
 def _peers_of(job: Job, pid: int) -> list[int]:
-    """Those that waited least come first."""
+    """Returns the other ranks, with those that waited least first."""
     peers = [
         p for p, each in job.processes if p != pid and each.entered and job.ran_together(p, pid)
     ]
@@ -43,7 +43,11 @@ def _peers_of(job: Job, pid: int) -> list[int]:
 
 
 def _cost_of(job: Job, pid: int) -> int:
-    """A rank that is late only because it waited for another has waited as long as the rest."""
+    """Returns the time that this rank cost each of the others, or 0 if that does not matter.
+
+    A rank that is late only because it waited for another has waited as long as the rest, so it
+    costs nothing.
+    """
     processes, late = job.summary.processes, job.summary.lateness[pid]
     if late.count < _MIN_TIMES or not (peers := _peers_of(job, pid)):
         return 0
@@ -103,7 +107,7 @@ def _describe(job: Job, pid: int, cost: int) -> Finding | None:
 
 
 def straggler(job: Job) -> Iterator[Finding]:
-    """In a healthy job some rank is always last, but by little, and in turns."""
+    """Reports ranks that are often and clearly last. In a healthy job, ranks take turns."""
     late = job.summary.lateness
     suspects = sorted((pid for pid in job.pids if pid in late), key=lambda pid: -late[pid].steady)
     costs = [(pid, cost) for pid in suspects[:_MAX_JUDGED] if (cost := _cost_of(job, pid))]

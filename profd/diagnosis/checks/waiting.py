@@ -78,7 +78,7 @@ def input_bound(job: Job) -> Iterator[Finding]:
 
 
 def _waits_for_a_batch(stack: Stack, has_steps: bool) -> bool:
-    """In PyTorch's DataLoader, or in a job with steps at a queue of the program's own."""
+    """Whether a stack is in PyTorch's DataLoader or, in a job with steps, reads a queue."""
     frames = stack.frames
     if any(each.function == "_worker_loop" for each in frames):
         return False
@@ -95,7 +95,7 @@ def _waits_for_a_batch(stack: Stack, has_steps: bool) -> bool:
 
 
 def _input_bound_by_samples(job: Job) -> Iterator[Finding]:
-    """For a job with no ranges of its waits, as with a loader of its own."""
+    """Finds waits for data from samples, for a job with no ranges around them."""
     stepping = [pid for pid, process in job.processes if process.steps]
 
     def is_a_wait(sampled: Sampled) -> bool:
@@ -116,9 +116,8 @@ def _input_bound_by_samples(job: Job) -> Iterator[Finding]:
         first, last = (
             (process.steps.first.start, process.steps.end) if process.steps else job.lifetime(pid)
         )
-        if (
-            process.steps and process.steps.warm_from
-        ):  # no more than its steps have outside their phases, or than its GPU ran dry
+        if process.steps and process.steps.warm_from:
+            # The wait cannot exceed the steps' time outside their phases, or the GPU's idle time.
             blocks = process.steps.blocks
             known = sum(int(blocks[each].sum()) for each in PHASES)
             time = min(
@@ -161,7 +160,7 @@ def communication(job: Job) -> Iterator[Finding]:
     }
     if not costs or not min(costs.values())[0]:  # then some rank is late, and the rest wait for it
         return
-    pid = min(costs, key=costs.__getitem__)  # what even this one waits is the network's
+    pid = min(costs, key=costs.__getitem__)  # the shortest wait is due to the network alone
     (time, share), loop = costs[pid], job.loops[pid]
     name = max(filter(is_communication, job.names), key=lambda each: job.names[each].total)
     yield job.finding(

@@ -1,7 +1,8 @@
-"""Builds one trace's summary from its batches, with NumPy alone.
+"""Builds one trace's summary from its batches, with NumPy and a little C, but without DuckDB.
 
-`builder` takes the batches as they are written, and `collected` keeps their ranges as columns.
-When the trace is finished, `ranges` nests each process's, and each other module fills its tables.
+`builder` takes the batches as they are written, and `collected` keeps their ranges as columns. When
+the trace is finished, `ranges` nests each process's ranges, using `nesting`. `args`, `intervals`
+and `options` are helpers, and the other modules fill the tables that their docstrings name.
 """
 
 from profd import client

@@ -37,7 +37,7 @@ def channel_of(name: str, args: dict[str, Any], rank: int | None) -> str:
 
 
 class CollectiveCalls:
-    """Those of one process."""
+    """The collectives and messages of one process in one trace."""
 
     def __init__(self, window: Window) -> None:
         self._window = window

@@ -10,11 +10,15 @@ from profd.summaries.tables import GPU_SUMS, Floats, Integers, Window
 from profd.trace.format import Manifest
 
 _FINEST_RESOLUTION = 10**8  # ns: NVML's own, however often it is asked
-_MEMORY_OF_A_STRANGER = 2 * 10**9  # bytes in use on a GPU beyond the process's own
+_MIN_FOREIGN_MEMORY = 2 * 10**9  # bytes in use on a GPU beyond the process's own
 
 
 def _rate_of(energy: Counter) -> Curve | None:
-    """In watts. A repeated reading is older than its time says, and a fall is a driver's reload."""
+    """Derives watts from an energy counter, or returns None if it has too few readings.
+
+    A repeated first reading is skipped, as it is older than its time says. A fall in the counter
+    means that the driver was reloaded, and becomes a gap.
+    """
     curve, skipped = energy.curve, int(energy.is_repeated[0])
     times, joules = curve.times[skipped:], curve.values[skipped:]
     if len(times) < 3:
@@ -33,7 +37,7 @@ def _max_at_once(memories: list[Curve], window: Window) -> int:
 
 
 def _resolution(counters: dict[str, Counter]) -> int:
-    """Energy changes at every poll, so it shows how often that was."""
+    """Returns the polling period in ns, judged by energy, which changes at every poll."""
     gaps = np.diff(counters["energy"].curve.times) if "energy" in counters else ()
     return max(int(np.median(gaps)) if len(gaps) > 2 else 0, _FINEST_RESOLUTION)
 
@@ -126,4 +130,4 @@ class Gpus:
         if not mine or not used:
             return False
         rest = (used.curve.at(mine.times) - mine.values)[mine.values > 0]
-        return bool((rest > _MEMORY_OF_A_STRANGER).all())
+        return bool((rest > _MIN_FOREIGN_MEMORY).all())

@@ -46,7 +46,7 @@ class _Last:
 
 
 class CollectedMarks:
-    """Those of one process in one trace."""
+    """The marks of one process in one trace."""
 
     def __init__(self, window: Window, counters: CollectedCounters) -> None:
         self.skips: list[int] = []  # when updates were skipped

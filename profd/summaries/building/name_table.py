@@ -17,7 +17,7 @@ _PARAMETERS = b'"parameters":'
 
 
 class NameTable:
-    """Number 0 is OTHER_NAMES."""
+    """Gives each name a number. Number 0 is OTHER_NAMES."""
 
     def __init__(self) -> None:
         self.names = [OTHER_NAMES]

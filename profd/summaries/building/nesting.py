@@ -37,7 +37,7 @@ def _innermost_first(starts: Integers, stops: Integers, ids: Integers) -> Intege
 def nest(
     tracks: Integers, starts: Integers, stops: Integers, ids: Integers, names: NDArray[Any]
 ) -> Nesting:
-    """Of ranges with the same times, the one with the lower id is the outer."""
+    """Returns each range's parent and scope. If two have the same times, the lower id is outer."""
     count = len(starts)
     assert len(tracks) == len(names) == count  # the C function checks nothing
     order = _innermost_first(starts, stops, ids)

@@ -10,7 +10,7 @@ from profd.summaries.tables import NOT_TRAINING, PHASES, Integers, Table, TableS
 
 
 class Phases:
-    """Those of one process in one trace. Time that is in two of them counts for the earlier."""
+    """One process's phases in one trace. Time in two of them counts for the earlier in PHASES."""
 
     def __init__(self, times: dict[str, Intervals]) -> None:
         self._times = times
@@ -104,14 +104,14 @@ def _after_backlog(ranges: Ranges, times: Intervals) -> Intervals:
 
 
 def _after_backward(ranges: Ranges, backward: Intervals) -> Intervals:
-    """An optimizer has no range on the GPU. Its kernels run from backward to the step's end."""
+    """Returns the optimizer's time on the GPU: from the end of backward to that of the step."""
     starts, stops = ranges.time_of(ranges.having(Role.GPU_STEP))
     last_ends = np.append(0, backward[1])[np.searchsorted(backward[1], stops, "right")]
     return last_ends[last_ends > starts], stops[last_ends > starts]
 
 
 def _models_on_gpu(ranges: Ranges) -> Integers:
-    """A model's range on the GPU has the name of its range on the CPU."""
+    """Returns the models' ranges on the GPU, which are named like their ranges on the CPU."""
     rows, numbers = ranges.having(Role.ON_GPU), ranges.rows["name"]
     models = ranges.names_having(Role.FORWARD)
     used = np.unique(numbers[rows]).tolist()

@@ -125,7 +125,7 @@ class Ranges:
     def time_of(self, rows: Integers) -> Intervals:
         return union(self.start[rows], self.stop[rows])
 
-    def start_in_trace(self, rows: Integers | slice = slice(None)) -> Integers:
+    def start_in_trace(self, rows: Integers | slice) -> Integers:
         """Where the part of each range begins that no earlier trace has."""
         shown_from = self.rows["start"][rows] + self.rows["earlier"][rows]
         starts: Integers = np.minimum(np.maximum(shown_from, self.start[rows]), self.stop[rows])

@@ -27,7 +27,7 @@ Samples = NDArray[np.void]  # of that type
 
 
 class CollectedSamples:
-    """Those of one process in one trace."""
+    """The samples of one process in one trace."""
 
     def __init__(self, options: Options) -> None:
         self._options = options

@@ -34,7 +34,7 @@ def _time_by_stack(samples: Samples, start: int, stop: int) -> dict[int, int]:
 
 
 def _is_one_call(within: Samples, mean_callback: float) -> bool:
-    """Or a few long ones, as opposed to a burst of short ones."""
+    """Whether a stall was one call or a few long ones, and not a burst of short callbacks."""
     tasks = within["task"][within["task"] != 0]
     if len(tasks) > 1:
         return len(tasks) >= _MIN_SAMPLES_PER_TASK * len(np.unique(tasks))

@@ -12,7 +12,7 @@ _SHARES_OF_A_CORE = {"cpu_time": evidence.CPU, "run_queue": evidence.RUN_QUEUE_D
 
 
 class StepFigures:
-    """Those of one process in one trace. A column that nothing was recorded for is left out."""
+    """The figures of one process's steps in one trace. A column with no data is left out."""
 
     def __init__(self, ranges: Ranges, counters: dict[str, Counter], skips: list[int]) -> None:
         """`skips` are the times at which an update was skipped."""
@@ -31,7 +31,7 @@ class StepFigures:
         return _as_integers(table)
 
     def work(self, steps: Integers) -> Table:
-        """Of these rows of the ranges. A step in several traces has its work in the last."""
+        """Returns the work of these steps. One that spans traces has its work in the last."""
         ranges = self._ranges
         stops, is_finished = ranges.stop[steps], ranges.is_finished[steps]
         inferred = {

@@ -14,7 +14,7 @@ MAX_WAITS = 256  # kinds of wait of one process; the longest are kept
 
 
 class Waits:
-    """Those of one process in one trace."""
+    """The waits of one process in one trace."""
 
     def __init__(self, ranges: Ranges, has_dry_time: bool, main_tid: int) -> None:
         self._ranges = ranges
@@ -40,7 +40,10 @@ class Waits:
         )
 
     def _for_ranks_on_cpu(self) -> Intervals:
-        """Communication that overlaps work costs only from the thread's last move to its end."""
+        """Returns when the CPU waited for other ranks.
+
+        A call that overlaps other work counts only from the thread's last start or end of a range.
+        """
         ranges = self._ranges
         tids, names = ranges.rows["tid"], ranges.rows["name"]
         calls = ranges.finished(ranges.having(Role.COMMUNICATION))
@@ -96,7 +99,7 @@ class Waits:
             return
         durations, parents = ranges.duration(dry), ranges.parent[dry].astype(np.int64)
         is_in_a_pass = (parents >= 0) & ~ranges.has(Role.GPU_STEP, parents)
-        # A GPU that is dry is level with the CPU, so the CPU's range tells what it waits for.
+        # An idle GPU has caught up with the CPU, so the CPU's range tells what it waits for.
         optimizing = ranges.time_of(ranges.having(Role.OPTIMIZER))
         in_optimizer = overlap(ranges.start[dry], ranges.stop[dry], optimizing)
         tables.add(

@@ -13,7 +13,7 @@ from profd.summaries.tables import Floats, Integers, Window, runs
 from profd.trace.database import literal
 
 GPU_MEMORY = re.compile(r"cuda\d+_allocated|gpu\d+_memory")  # of a process
-PLOTTED = re.compile(
+_PLOTTED = re.compile(
     f"utilization|memory_used|power|temperature|sm_clock|cpu|rss|{GPU_MEMORY.pattern}"
 )
 # Diagnosis compares these between two stretches of time.
@@ -22,7 +22,7 @@ _COMPARED = (
     *(evidence.PRIVATE_MEMORY, evidence.RUN_QUEUE_DELAY, evidence.IO_PRESSURE),
     evidence.LOOP_LAG,
 )
-_WITH_TREND = "|".join([PLOTTED.pattern, *_COMPARED])
+_WITH_TREND = "|".join([_PLOTTED.pattern, *_COMPARED])
 
 
 @dataclass

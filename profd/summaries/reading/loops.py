@@ -99,7 +99,7 @@ class Loop:
 
     @property
     def is_concurrent(self) -> bool:
-        """Whether its iterations overlap, as requests do. Their figures then count a time often."""
+        """Whether its iterations overlap, as requests do. Their figures then count time twice."""
         return bool(self.blocks["duration"].sum() > _MAX_OVERLAP * self.span)
 
 

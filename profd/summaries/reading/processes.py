@@ -57,7 +57,7 @@ class LastSample(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """The last of its name."""
+    """The last mark of one name, and how many there were."""
 
     at: int
     args: dict[str, Any]
@@ -210,7 +210,7 @@ def add_work(merge: Merge, catalog: Catalog, processes: Processes) -> None:
 
 
 def add_phases(merge: Merge, catalog: Catalog, processes: Processes) -> None:
-    """Call it when their loops and spans are known."""
+    """Adds the processes' start-up and phases. Their loops and spans must be known already."""
     for pid, process in processes.items():
         first = process.steps and process.steps.first
         is_first_of_all = first and first.track_kind == TrackKind.OWN and first.number <= 1

@@ -26,6 +26,6 @@ def register_leading_threads(merge: Merge, catalog: Catalog) -> None:
         jobs[catalog.processes[pid].job or pid][pid, tid] = time
     leading: list[tuple[int, int]] = []
     for times in jobs.values():
-        least = _MIN_SHARE * max(times.values())
-        leading += times.keys() & stepping or [each for each in times if times[each] >= least]
+        threshold = _MIN_SHARE * max(times.values())
+        leading += times.keys() & stepping or [each for each in times if times[each] >= threshold]
     merge.register("leading_threads", "process tid leads", [(*each, 1) for each in leading])

@@ -35,7 +35,7 @@ Launches = list[tuple[Line, Line]]  # a call on the CPU, and what it had the GPU
 
 
 def without_mxnet_duplicates(lines: list[Line]) -> list[Line]:
-    """MXNet writes each operator on its device's thread, and again as an async range."""
+    """Drops the async range that MXNet writes for each operator, besides the one on a thread."""
     on_threads = {
         (line.name, line.tid) for line in lines if line.ph == "B" and line.cat == "operator"
     }
@@ -47,7 +47,7 @@ def without_mxnet_duplicates(lines: list[Line]) -> list[Line]:
 
 
 def rewrite_jax_steps(lines: list[Line]) -> None:
-    """StepTraceAnnotation gives a range the arg `step_num`."""
+    """Makes steps of the ranges of JAX's StepTraceAnnotation, which have the arg `step_num`."""
     for line in lines:
         if line.ph == "X" and not line.cat and b'"step_num"' in bytes(line.args):
             args = line.decoded_args()

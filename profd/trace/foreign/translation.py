@@ -206,7 +206,7 @@ class Translation:
         return tracks
 
     def _add_flow_keys(self) -> None:
-        """Only `export` draws the flows, from these args."""
+        """Adds the args `flow_out` and `flow_in`, from which `export` draws the flows."""
         flows = [flow for flow in self._flows if flow]
         self.skipped["of flows that end outside all ranges"] = len(self._flows) - len(flows)
         keys: defaultdict[tuple[int, str], set[str]] = defaultdict(set)
