@@ -2,8 +2,10 @@
 
 import inspect
 import json
+import re
 import shutil
 import subprocess
+import sys
 import tempfile
 import typing
 from collections import Counter
@@ -18,12 +20,17 @@ import profd.aio
 import profd.torch
 from profd import config, protocol
 from profd.analysis.notebook import Traces
-from profd.analysis.stats import VIEWS
+from profd.analysis.outcomes import Outcome
+from profd.analysis.stats import VIEWS, Request
 from profd.cli.main import COMMANDS, parser_of
+from profd.daemon.main import _parser as daemon_parser
+from profd.diagnosis.account import ALL_PHASES
+from profd.diagnosis.advice import CHECKS
+from profd.events import Loss
 from profd.summaries import writer
 from profd.summaries.jobs import Summarize
 from tests.support.frames import exchange, unframe
-from tests.support.paths import DATA
+from tests.support.paths import CHECKOUT, DATA
 from tests.support.traces import Trace
 
 RELEASED = DATA / "released"
@@ -43,10 +50,10 @@ def python_names(title, thing):
         parameters = inspect.signature(thing).parameters.values()
     except ValueError:
         parameters = ()
-    for place, each in enumerate(each for each in parameters if each.name != "self"):
-        is_by_place = each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+    for position, each in enumerate(each for each in parameters if each.name != "self"):
+        is_positional = each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
         need = "required" if each.default is each.empty else "optional"
-        yield f"{title}({each.name}) {need}" + f" at {place}" * is_by_place
+        yield f"{title}({each.name}) {need}" + f" at {position}" * is_positional
     if inspect.isclass(thing) and not issubclass(thing, Exception):
         for name in (name for name in dir(thing) if not name.startswith("_")):
             yield from python_names(f"{title}.{name}", getattr(thing, name))
@@ -63,7 +70,18 @@ def public_interface():
             for flag in action.option_strings or [action.metavar or action.dest]:
                 choices = VIEWS if (name, flag) == ("stats", "--by") else action.choices
                 yield from (f"profctl {name} {flag} {c}".strip() for c in choices or [""])
-    yield from (f"setting {name}" for name in (*config.SETTINGS, *config.ENVIRONMENT_ONLY))
+    for view in "name", "scope", "code":  # the views whose sorts the docs list
+        yield from (f"profctl stats --by {view} --sort {sort}" for sort in Request(view)._sorts)
+    flags = {flag for action in daemon_parser()._actions for flag in action.option_strings}
+    yield from (f"profd {flag}" for flag in flags - {"--private"})
+    settings = *config.SETTINGS, *config.ALIASES, *config.ENVIRONMENT_ONLY
+    yield from (f"setting {name}" for name in settings)
+    yield from (f"check {name}" for name in CHECKS)
+    yield from (f"phase {name}" for name in ALL_PHASES)
+    yield from (f"outcome {each.value}" for each in Outcome)
+    yield from (f"loss {cause.name}" for cause in Loss)
+    perl = (CHECKOUT / "clients/perl/lib/Profd.pm").read_text()
+    yield from (f"Perl {name}" for name in re.findall(r"^sub ([a-z]\w*)", perl, re.MULTILINE))
     for message in set(typing.get_args(protocol.Inbound)) - set(PRIVATE_FRAMES):
         tag = message.__struct_config__.tag
         yield from (f"frame {tag} {field}" for field in ("type", *message.__struct_fields__))
@@ -79,6 +97,18 @@ def test_the_public_names_commands_and_settings():
     )
     assert pinned - now == set(), "these were released, and must keep working"
     assert now - pinned == set(), "these would stay for good; if that is meant, pin them"
+
+
+def test_a_released_program_records_the_same(host, shared_daemon):
+    host.run(sys.executable, RELEASED / "program.py")
+    trace = Trace(*shared_daemon.dump())
+    assert trace.lost() == {}
+    work = {"step": 0, "samples": 32, "tokens": 4096, "flops": 2.5e12}
+    assert trace.one("step")["args"].items() >= work.items()
+    for event in *map(trace.one, ("op", "pushed", "started")), *trace.marks("mark"):
+        assert event["args"].items() >= {"domain": "llm", "user": 7}.items()
+    assert trace.one("pushed")["cat"] == trace.marks("mark")[0]["cat"] == "mine"
+    assert trace.counter("db.queue") == [12]
 
 
 def test_traces_of_format_1_open_whole(host):

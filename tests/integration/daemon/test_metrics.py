@@ -3,36 +3,19 @@
 import socket
 import time
 import urllib.error
-import urllib.request
 from contextlib import closing
 
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.frames import send_lines
 from tests.support.host import BIN, Host, until
+from tests.support.metrics import free_port, scrape, values, without_proxy
 from tests.support.nvml import Driver
 
 pytestmark = pytest.mark.xdist_group("metrics")
 
 NAME_TO_ESCAPE = 'odd "\\\n'
-_without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def scrape(port):
-    with _without_proxy.open(f"http://127.0.0.1:{port}/metrics") as response:
-        families = text_string_to_metric_families(response.read().decode())
-    return [sample for family in families for sample in family.samples]
-
-
-def values(samples, metric, **labels):
-    return [s.value for s in samples if s.name == metric and s.labels.items() >= labels.items()]
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +83,7 @@ def test_idle_and_garbled_connections_do_not_block_a_scrape(port):
 
 def test_other_paths_are_not_found(port):
     with pytest.raises(urllib.error.HTTPError, match="404") as raised:
-        _without_proxy.open(f"http://127.0.0.1:{port}/other")
+        without_proxy.open(f"http://127.0.0.1:{port}/other")
     raised.value.close()
 
 

@@ -18,8 +18,8 @@ import pytest
 from profd import protocol
 from profd.errors import Error
 from profd.launch import hook
-from tests.integration.daemon.test_metrics import free_port, scrape, values
 from tests.support.host import BIN, until
+from tests.support.metrics import free_port, scrape, values
 from tests.support.paths import CHECKOUT
 from tests.support.requirements import require
 from tests.support.traces import Trace
