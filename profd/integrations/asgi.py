@@ -1,7 +1,7 @@
 """Gives each HTTP request of an ASGI application a range. profd/asgi.py is its public name.
 
 Under `profctl run --asgi`, launch/startup calls `instrument` once a server has been imported.
-Nothing that a client sends is recorded, but for a standard method.
+Of what a client sends, only the method is recorded, and only if it is a standard one.
 """
 
 from collections.abc import Awaitable, Callable, MutableMapping
@@ -25,7 +25,7 @@ _RANGES = {each: _native.range(REQUEST, args={"method": each}) for each in _METH
 _OTHER_METHOD = _native.range(REQUEST, args={"method": "(other)"})
 _NO_ROUTE = "(no route)"
 _SERVER_ERROR = 500
-_is_in_the_server = False  # then a Middleware of the program's own has nothing to do
+_is_server_patched = False  # if so, a Middleware that the program adds records nothing
 
 
 def _route_of(scope: Message, root: str) -> str:
@@ -47,7 +47,7 @@ def _route_of(scope: Message, root: str) -> str:
 
 
 def _has_a_length(headers: Any) -> bool:
-    """Then the response is no stream, even if a middleware passes it on in parts."""
+    """A response with a length is not a stream, even if a middleware passes it on in parts."""
     if type(headers) is list or type(headers) is tuple:  # an iterator must be left unread
         for header in headers:
             if header[0].lower() == b"content-length":
@@ -106,13 +106,13 @@ class Middleware:
     It ends with the response, before any background task. WebSockets and lifespan pass through.
     """
 
-    _is_the_servers = False
+    _is_added_by_profd = False
 
     def __init__(self, app: App) -> None:
         self.app = app
 
     async def __call__(self, scope: Any, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or _is_in_the_server is not self._is_the_servers:
+        if scope["type"] != "http" or _is_server_patched is not self._is_added_by_profd:
             await self.app(scope, receive, send)
             return
         request = _Request(scope, send)
@@ -127,14 +127,16 @@ class Middleware:
             request.end(None)
 
 
-class _ServersMiddleware(Middleware):
-    _is_the_servers = True
+class _AutomaticMiddleware(Middleware):
+    """The one that `profctl run --asgi` puts around the server's application."""
+
+    _is_added_by_profd = True
 
 
 def _wrap(app: App) -> App:
-    global _is_in_the_server
-    _is_in_the_server = True
-    return _ServersMiddleware(app)
+    global _is_server_patched
+    _is_server_patched = True
+    return _AutomaticMiddleware(app)
 
 
 def _patch_uvicorn(module: Any, feature: Feature) -> None:

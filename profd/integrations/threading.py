@@ -13,8 +13,8 @@ def _record(args: threading.ExceptHookArgs) -> None:
     if isinstance(error := args.exc_value, Exception):
         function, file, line = uncaught.frames_of(error)[-1]
         facts = {"error": type(error).__name__, "message": uncaught.message_of(error)}
-        place = {"function": function, "file": file, "line": line}
-        _native.mark(THREAD_EXCEPTION[0], category=THREAD_EXCEPTION[1], args=facts | place)
+        location = {"function": function, "file": file, "line": line}
+        _native.mark(THREAD_EXCEPTION[0], category=THREAD_EXCEPTION[1], args=facts | location)
 
 
 def instrument() -> None:

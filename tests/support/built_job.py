@@ -38,7 +38,7 @@ def library(function, file, line=1):
 
 
 def stack(*frames, line=3):
-    """Under that line of `main`. A frame that is given as text is a function of the user's."""
+    """Returns `main` at `line`, then `frames`. A string stands for a user's function."""
     inner = (Frame(each, "/job/parts.py", 7) if isinstance(each, str) else each for each in frames)
     return Stack([Frame("main", "/job/train.py", line, SOURCE), *inner])
 
@@ -65,7 +65,7 @@ class BuiltProcess:
         self._next_sample = ns + _SAMPLE_PERIOD
 
     def spend(self, ms, at=IN_BACKWARD, state=RUNNING):
-        """It varies by a few percent."""
+        """Spends about `ms`, give or take 3%, with the stack `at`, and adds the samples."""
         length = int(ms * MS * self._draw.uniform(0.97, 1.03))
         self.now += length
         self._times[state] += length
@@ -112,7 +112,7 @@ class BuiltProcess:
         self._recording.ranges.append(opened)
 
     def train(self, slower=1, layer_ms=4):
-        """A usual step's work, of 40 ms."""
+        """Does a normal step's work, which takes 40 ms by default."""
         with self.range("Net", "operator"):
             for number, ms in enumerate([4, layer_ms, 4, 4]):
                 self.work(f"Net.{number}", "operator", ms * slower, stack(f"layer{number}"))
@@ -120,7 +120,7 @@ class BuiltProcess:
         self.work("SGD.step", "optimizer", 4 * slower, stack(library("step", "torch/optim/sgd.py")))
 
     def run(self, steps, before=lambda number: None, **how):
-        """Takes steps. `before` does more in each one, ahead of its usual work."""
+        """Takes steps. Each calls `before(number)`, and then `train(**how)`."""
         for _ in range(steps):
             with self.step() as number:
                 before(number)
@@ -157,7 +157,7 @@ class BuiltJob:
         return self._processes[-1]
 
     def load(self, only_summaries=False):
-        """Writes it, in a trace for each minute."""
+        """Writes the recording, as one trace for each minute, and loads it."""
         end = max(each.now for each in self._processes)
         self.recording.write([*range(60 * SECOND, end, 60 * SECOND), end + MS])
         if only_summaries:

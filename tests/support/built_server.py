@@ -23,12 +23,12 @@ def awaiting(*frames):
 
 
 def holding_the_lock(*frames):
-    """Past the line of `handle` at which `awaiting` has its next frame."""
+    """A stack one line further into `handle` than `awaiting`, and so inside the lock."""
     return Stack([Frame("handle", "/job/parts.py", 8), *stack(*frames).frames[1:]])
 
 
 class BuiltServer:
-    """Times are in seconds, and lengths in ms."""
+    """One server process in a `BuiltJob`. Times are in seconds, and durations in ms."""
 
     def __init__(self, job):
         self._job, self._recording = job, job.recording

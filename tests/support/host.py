@@ -1,4 +1,4 @@
-"""A private place in which real daemons, programs and profctl run as processes."""
+"""A private folder in which real daemons, programs and profctl run as processes."""
 
 import contextlib
 import json
@@ -10,6 +10,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+import pytest
 
 from profd import control, identity, protocol
 from profd.errors import Error
@@ -149,7 +151,7 @@ class Host:
             "PROFD_SOCKET": str(self.socket),
             "PROFD_OUTPUT_DIR": str(self.output_dir),
             "PROFD_GPU_PERIOD": "0",
-            "PROFD_WATCH": "false",  # its looks finish files, and most tests count those
+            "PROFD_WATCH": "false",  # the watcher finishes files, and most tests count files
         }
         self._processes = []
         self._daemons = []
@@ -263,3 +265,13 @@ class Host:
         path = self.root / f"export{len(list(self.root.glob('export*')))}.json.gz"
         self.profctl("export", *words, "-o", path)
         return path
+
+
+class SharesOneHost:
+    """A base for a class of tests that share one `host`, usually to examine one run."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def host(cls):
+        with contextlib.closing(Host()) as host:
+            yield host

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 from functools import cache
 
-from tests.support.traces import require
+from tests.support.requirements import require
 
 # Standard modules, but a minimal system's Perl, such as Debian's perl-base, lacks them.
 _MODULES = "JSON::PP", "Time::HiRes", "Test::More"

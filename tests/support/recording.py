@@ -82,7 +82,10 @@ def step(process, number, start, end):
 
 @dataclass
 class Recording:
-    """Add events to its lists, and call `write`. `origins` has each base, host and boot."""
+    """Add events to its lists, and call `write`.
+
+    `origins` gives each trace in turn its wall time at time 0, its host name and its boot id.
+    """
 
     root: Path
     ranges: list = field(default_factory=list)

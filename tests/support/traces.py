@@ -7,7 +7,6 @@ from collections import namedtuple
 from pathlib import Path
 
 from tests.support import perfetto
-from tests.support.requirements import require  # noqa: F401
 
 _PROBLEMS = "select name, value from stats where value > 0 and severity != 'info'"
 _SLICES = """

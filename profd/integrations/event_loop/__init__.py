@@ -1,8 +1,8 @@
 """The asyncio integration, which docs/servers.md describes.
 
 Every event loop gets a timer, heartbeat.py, which measures the loop's stalls, and has awaits.py
-look at its tasks. `profctl run` calls `instrument` once the program has imported asyncio or
-uvloop. Without that, the first range in a task does.
+poll its tasks. `profctl run` calls `instrument` once the program has imported asyncio or uvloop.
+Without `run`, the first range in a task calls it.
 """
 
 import asyncio
@@ -18,7 +18,7 @@ from profd.integrations.patching import Feature
 _IS_PROFD_WRAPPER = True  # stacks and call sites skip this file's frames
 
 _feature = Feature("monitor of the event loop", "asyncio")
-_adopted: list[Heartbeat] = []  # that of the loop which was running already, if there was one
+_adopted: list[Heartbeat] = []  # of a loop that was already running when asyncio was patched
 
 
 def _start(loop: asyncio.AbstractEventLoop) -> Heartbeat | None:

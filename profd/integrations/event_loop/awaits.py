@@ -14,7 +14,7 @@ _CALL_NEXT = "starlette/middleware/base.py"  # runs the rest of a request in a t
 
 
 def _frames_of(task: "asyncio.Task[Any]") -> list[FrameType]:
-    """Outermost first. It looks only into Python's own types, and so runs none of the program."""
+    """Outermost first. It inspects only built-in types, so none of the program's code runs."""
     frames: list[FrameType] = []
     awaited: object = task.get_coro()
     while True:
@@ -43,8 +43,8 @@ def _awaited_task(task: "asyncio.Task[Any]", frames: list[FrameType]) -> "asynci
     return next((t for t in candidates if isinstance(t, asyncio.Task) and not t.done()), None)
 
 
-def look_at_tasks(now: int) -> None:
-    """Marks where a few of this thread's tasks wait, through the tasks that those wait for."""
+def poll_tasks(now: int) -> None:
+    """Marks where a few of this thread's tasks wait, following any task that they await."""
     for reference in _native.tasks_to_look_at():
         if not (task := reference()):
             continue

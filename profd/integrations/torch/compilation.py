@@ -52,10 +52,10 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_functions: dict[int | None, Function] = {}  # by dynamo's number, to name their backward passes
+_functions: dict[int | None, Function] = {}  # by dynamo's id, to name their backward passes
 
 
-def _programs_code(code: CodeType, variables: Mapping[str, Any]) -> CodeType:
+def _unwrapped_code(code: CodeType, variables: Mapping[str, Any]) -> CodeType:
     """Looks through a wrapper, whose name would be the same for every function that it wraps."""
     if code.co_filename.endswith("_dynamo/external_utils.py"):  # as for PyTorch's own modules
         function = variables.get("fn")
@@ -75,11 +75,11 @@ def _around_compile(
 ) -> Context | None:
     if not is_on(API):
         return None
-    return _Compilation(Function.of_code(_programs_code(code, variables), "torch")).running()
+    return _Compilation(Function.of_code(_unwrapped_code(code, variables), "torch")).running()
 
 
 def _note_reasons(reasons: list[str], *_: Any, **__: Any) -> None:
-    """The first is about the version that was used last."""
+    """Keeps the first reason, which is about the most recently used compiled version."""
     if _thread.compilation and reasons:
         first_line = reasons[0].strip().partition("\n")[0]
         _thread.compilation.reason = _REASON_EXTRAS.sub("", first_line)[:_MAX_REASON_LENGTH]
@@ -97,11 +97,11 @@ def _note_limit_check(result: tuple[bool, str], *_: Any, **__: Any) -> None:
         function.mark_compilation(compilation.reason)
         if len(_functions) >= _MAX_REMEMBERED:
             _functions.clear()
-        _functions[_dynamos_number()] = function
+        _functions[_dynamo_function_id()] = function
 
 
-def _dynamos_number() -> int | None:
-    """Returns the number of the function whose forward or backward is being compiled."""
+def _dynamo_function_id() -> int | None:
+    """Returns the id of the function whose forward or backward is being compiled."""
     return getattr(torch._guards.CompileContext.current_compile_id(), "frame_id", None)
 
 
@@ -124,7 +124,7 @@ def _patch_dynamo(convert_frame: Any) -> None:
 
 
 def _begin_backward() -> _native.range | None:
-    function = _functions.get(_dynamos_number())
+    function = _functions.get(_dynamo_function_id())
     return function.begin_range("backward") if function and is_on(API) else None
 
 

@@ -42,7 +42,7 @@ def _around_fetch(*_: Any, **__: Any) -> Context | None:
 
 
 def _after_workers_handlers(_: None) -> None:
-    """PyTorch's have replaced profd's, and do not say on which line a worker crashed."""
+    """PyTorch's signal handlers have replaced profd's, and do not say where a worker crashed."""
     _hooks.precede_fatal_handlers()
 
 

@@ -189,7 +189,7 @@ def note_optimizer() -> None:
 
 def note_step() -> None:
     _detector.thread = threading.get_ident()
-    if _native.step_count() > 1:  # the first may be begun by an evaluation's own work
+    if _native.step_count() > 1:  # an evaluation's own work may have begun the first step
         _detector.end_candidate()
 
 

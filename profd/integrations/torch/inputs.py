@@ -94,7 +94,7 @@ class _Counts:
 
     def __init__(self) -> None:
         self.held: _Call | None = None
-        self._step = 0  # the count of steps, as of the next two
+        self._step = 0  # the step count to which `_source` and `_sums` belong
         self._source: tuple[Model, bool] | None = None  # its first model, and whether that was held
         self._sums: dict[str, int] = {}  # by the counter's name
         self._recorded: dict[str, int] = {}
@@ -146,7 +146,7 @@ os.register_at_fork(after_in_child=lambda: _Counts.__init__(_counts))
 
 
 def count_call(model: Model, arguments: Arguments) -> None:
-    """For a call that is part of the step's work."""
+    """Counts the inputs of a call that is part of the step's work."""
     _counts.catch_up()
     if _counts.held:
         if _counts.held.model is model:  # it was acting or predicting, and only now learns
@@ -157,7 +157,7 @@ def count_call(model: Model, arguments: Arguments) -> None:
 
 
 def hold_call(model: Model, arguments: Arguments) -> None:
-    """For a call that may turn out to be evaluation. Of several in a row, the first is kept."""
+    """Defers a call that may turn out to be evaluation. Of several in a row, the first is kept."""
     _counts.catch_up()
     if not _counts.held and _counts.accepts(model, was_held=True):
         _counts.held = _Call(model, _inputs_in(arguments))

@@ -47,7 +47,7 @@ def _period_in_environment() -> int:
     return max(int(text), 1) if text.isdecimal() and len(text) <= 5 else 1
 
 
-_ENVIRONMENT_PERIOD = _period_in_environment()  # it counts until a daemon says
+_ENVIRONMENT_PERIOD = _period_in_environment()  # used until a daemon sends the setting
 
 
 def _setting() -> int:
@@ -66,7 +66,7 @@ class Iterations:
         self._measuring: tuple[int, int] | None = None  # the clock and the cost at its start
 
     def begin(self, count: int) -> None:
-        """Begins the iteration that makes them `count`."""
+        """Begins an iteration. `count` is the number of iterations, including this one."""
         setting = _setting()
         is_auto = setting == LAYER_PERIOD_AUTO
         self.count = count
@@ -96,7 +96,7 @@ class Iterations:
 
 
 _steps = Iterations()
-_latest = _steps  # those of the last call with gradients, which a backward pass follows
+_latest = _steps  # of the last call with gradients; the next backward pass belongs to it
 _cost_in_python = 0
 
 

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.analysis import call_export, call_profctl
-from tests.support.host import Host
+from tests.support.host import Host, SharesOneHost
 from tests.support.paths import PROGRAMS, line_of
 from tests.support.sampling import Collector, inside, start_unmodified
 from tests.support.traces import Trace
@@ -24,13 +24,7 @@ def total_weight_us(samples, function, state="running"):
     return sum(sample.args["weight"] for sample in chosen if sample.functions[-1] == function)
 
 
-class TestWithSamples:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def host(cls):
-        with closing(Host()) as host:
-            yield host
-
+class TestWithSamples(SharesOneHost):
     @pytest.fixture(scope="class")
     @classmethod
     def samples(cls, host):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.analysis import call_profctl
-from tests.support.host import BIN, Host
+from tests.support.host import BIN, Host, SharesOneHost
 from tests.support.paths import CHECKOUT, PROGRAMS, line_of
 from tests.support.traces import Trace
 
@@ -20,13 +20,7 @@ def python(host, name, *arguments):
 
 
 @pytest.mark.xdist_group("run_demo")
-class TestDemo:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def host(cls):
-        with closing(Host()) as host:
-            yield host
-
+class TestDemo(SharesOneHost):
     @pytest.fixture(scope="class")
     @classmethod
     def result(cls, host):
@@ -135,13 +129,7 @@ def test_a_rank_set_after_start_up_is_seen(host, shared_daemon):
 
 
 @pytest.mark.xdist_group("run_non_client")
-class TestNonClient:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def host(cls):
-        with closing(Host()) as host:
-            yield host
-
+class TestNonClient(SharesOneHost):
     @pytest.fixture(scope="class")
     @classmethod
     def result(cls, host):

@@ -81,8 +81,8 @@ def test_the_rank_that_differs_comes_first(host, shared_daemon):
     assert odd.startswith(f"{heading}\n  in step (")
     assert "> data (" in odd
     script = host.copy_program("cli/stuck")
-    place = f"{script}:{line_of(script, '# only in rank 5')}"
-    assert f"    step ({place})  <- differs from the others here\n    load_batch" in odd
+    location = f"{script}:{line_of(script, '# only in rank 5')}"
+    assert f"    step ({location})  <- differs from the others here\n    load_batch" in odd
 
     assert usual.startswith("7 threads of stuck.py ranks 0, 1, 2, 3, 4, 6, 7 (pids ")
     assert usual.count("all_reduce") == 1

@@ -1,4 +1,4 @@
-"""The client through a process's life: import, fork, exec, limits and death."""
+"""The client through a process's lifetime: import, fork, exec, limits and death."""
 
 import json
 import signal

@@ -2,11 +2,10 @@
 
 import json
 import shutil
-from contextlib import closing
 
 import pytest
 
-from tests.support.host import Host
+from tests.support.host import SharesOneHost
 from tests.support.sampling import Collector, inside, start_unmodified
 from tests.support.traces import Trace
 
@@ -28,14 +27,8 @@ LATIN_1_MODULE = "# coding: latin-1\n" + module_text("é")
 
 
 @pytest.mark.xdist_group("copied trace")
-class TestCopiedTrace:
+class TestCopiedTrace(SharesOneHost):
     """A copy of the traces, read after the daemon and all the source files have gone."""
-
-    @pytest.fixture(scope="class")
-    @staticmethod
-    def host():
-        with closing(Host()) as host:
-            yield host
 
     @pytest.fixture(scope="class")
     @staticmethod

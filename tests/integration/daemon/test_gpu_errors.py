@@ -1,4 +1,4 @@
-"""NVML calls that fail or hang, and the life of the poller process that makes them."""
+"""NVML calls that fail or hang, and the lifecycle of the poller process that makes them."""
 
 from contextlib import closing, contextmanager
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""The edges of a daemon's life: a signal as it starts, a slow disk, and a reset of the host."""
+"""A daemon's start and end: a signal as it starts, a slow disk, and a reset of the host."""
 
 import json
 import socket

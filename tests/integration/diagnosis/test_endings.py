@@ -183,8 +183,10 @@ def test_a_rank_that_evaluates_alone_has_not_hung(job):
 def test_a_thread_that_waits_for_a_dead_one_is_given_its_exception(job):
     trainer = job.start()
     trainer.run(20)
-    place = {"function": "prefetch", "file": "/job/data.py", "line": 9}
-    trainer.mark("thread exception", "exception", error="ValueError", message="bad shard", **place)
+    location = {"function": "prefetch", "file": "/job/data.py", "line": 9}
+    trainer.mark(
+        "thread exception", "exception", error="ValueError", message="bad shard", **location
+    )
     with trainer.step(Ending.UNFINISHED):
         trainer.wait(10, stack(library("Queue.get", "queue.py"), line=2))
     trainer.exit(signal=signal.SIGTERM)

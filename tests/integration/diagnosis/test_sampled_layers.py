@@ -5,7 +5,7 @@ import json
 import pytest
 
 from profd.evidence import WITHOUT_LAYERS
-from tests.support.analysis import call_profctl
+from tests.support.analysis import by_name, call_profctl
 from tests.support.built_job import WAITING, BuiltJob, stack
 
 
@@ -34,15 +34,14 @@ def record(root, steps=300, period=10, layer_ms=lambda number: 4, **how):
     return job.load()
 
 
-def by_name(host, root, *words):
-    rows = json.loads(call_profctl(host, "stats", root, "--format=json", *words).stdout)
-    return {row["name"]: row for row in rows}
+def stats_by_name(host, root, *words):
+    return by_name(json.loads(call_profctl(host, "stats", root, "--format=json", *words).stdout))
 
 
 @pytest.mark.parametrize("view", ["name", "scope", "rank"])
 def test_figures_for_each_step_are_those_of_a_job_with_all_its_layers(host, tmp_path, view):
     record(tmp_path, layer_ms=lambda _: 12)
-    rows = by_name(host, tmp_path, f"--by={view}")
+    rows = stats_by_name(host, tmp_path, f"--by={view}")
     assert [rows[name]["per_step_ms"] for name in ("Net", "Net.0", "Net.1", "backward")] == (
         pytest.approx([24, 4, 12, 20], rel=0.02)
     )
@@ -54,14 +53,14 @@ def test_figures_for_each_step_are_those_of_a_job_with_all_its_layers(host, tmp_
 @pytest.mark.parametrize("first_ms", [12, 3000])
 def test_a_slow_first_step_is_not_multiplied(host, tmp_path, first_ms):
     record(tmp_path, layer_ms=lambda number: 0.1 if number else first_ms)
-    rows = by_name(host, tmp_path)
+    rows = stats_by_name(host, tmp_path)
     assert rows["Net.1"]["total_ms"] == pytest.approx(first_ms + 299 * 0.1, rel=0.05)
     assert rows["Net.0"]["total_ms"] == pytest.approx(300 * 4, rel=0.05)
 
 
 def test_a_stall_in_a_step_without_layers_is_not_put_on_them(host, tmp_path):
     record(tmp_path, layer_ms=lambda number: 20_000 if number == 77 else 4)
-    rows = by_name(host, tmp_path)
+    rows = stats_by_name(host, tmp_path)
     assert rows["Net"]["self_ms"] == pytest.approx(20_000, rel=0.05)
     assert rows["Net.0"]["total_ms"] == pytest.approx(300 * 4, rel=0.05)
 

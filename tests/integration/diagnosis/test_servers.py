@@ -88,15 +88,15 @@ def test_streams_and_health_checks_are_not_judged(job, server):
 def test_bursts_are_healthy(job, server):
     server.steady(0, 40)
     for at in 10, 20, 30:
-        for place in range(100):
-            server.request(at + place / 10_000, 700 + place, awaiting(AT_A_LOCK))
+        for number in range(100):
+            server.request(at + number / 10_000, 700 + number, awaiting(AT_A_LOCK))
     assert job.advise() == []
 
 
 def test_an_outage_that_slows_all_requests_for_a_moment_is_no_burst(job, server):
     server.steady(0, 20)
-    for place in range(50):
-        server.request(20 + place / 50, 1500 - 20 * place, awaiting("reconnect"))
+    for number in range(50):
+        server.request(20 + number / 50, 1500 - 20 * number, awaiting("reconnect"))
     server.steady(21.5, 40)
     assert only_finding(job.advise(), "slow_step")["where"].startswith("reconnect")
 

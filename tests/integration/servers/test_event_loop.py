@@ -26,7 +26,7 @@ def test_the_call_that_blocked_a_loop_is_named(host, shared_daemon, loop, has_ra
 
 
 def test_a_loop_that_is_not_running_has_no_stall_and_a_virtual_clock_no_timer(trace_of):
-    trace = trace_of("servers/loop_in_spells")
+    trace = trace_of("servers/restarted_loop")
     assert all(each["args"]["duration_ms"] < 1400 for each in trace.marks("blocked loop"))
     assert trace.marks("awaiting") and int(trace.output) < 20
 

@@ -18,10 +18,10 @@ TICK = 1000  # ns; every event is at a multiple of this
 STACKS = [Stack([Frame("main", "x.py", 1), Frame(name, "x.py", 2)]) for name in "fgh"]
 
 
-def random_spans(draw, start, end, most):
-    """Up to `most` spans that do not touch each other or these edges."""
+def random_spans(draw, start, end, max_count):
+    """Up to `max_count` spans that do not touch each other or these edges."""
     ticks = range(start + TICK, end, TICK)
-    edges = sorted(draw.sample(ticks, min(2 * draw.randint(0, most), len(ticks) // 2 * 2)))
+    edges = sorted(draw.sample(ticks, min(2 * draw.randint(0, max_count), len(ticks) // 2 * 2)))
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 

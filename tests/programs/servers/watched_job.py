@@ -9,7 +9,7 @@ import profd
 fault = sys.argv[1]
 
 
-def is_told():
+def has_new_line():
     return bool(select.select([sys.stdin], [], [], 0)[0] and sys.stdin.readline())
 
 
@@ -28,7 +28,7 @@ for step in range(10**6):
         time.sleep(0.02)
         if step == 60:
             print("warm", flush=True)
-        if is_told():
+        if has_new_line():
             if fault == "hang":
                 wait_for_storage()
             if fault == "die":

@@ -1,4 +1,4 @@
-"""Runs one loop in spells, with a blocking call between them, and then on a clock of its own."""
+"""Runs one loop twice, with a blocking call after each run, and then on a virtual clock."""
 
 import asyncio
 import time
@@ -6,14 +6,14 @@ import time
 import profd
 
 
-async def spell():
+async def request():
     async with profd.range("request"):
         await asyncio.sleep(0.3)
 
 
 loop = asyncio.new_event_loop()
 for _ in range(2):
-    loop.run_until_complete(spell())
+    loop.run_until_complete(request())
     time.sleep(1.5)
 
 now, rounds = loop.time(), 0
