@@ -18,7 +18,7 @@ from profd.errors import Error, NoDaemonError, UnresponsiveDaemonError, UsageErr
 QUICK_TIMEOUT = 10.0  # seconds, for connecting and for requests that write no file
 WRITING_TIMEOUT = 120.0  # seconds, for requests that may wait for the daemon's disk
 PING_TIMEOUT = 2.5  # seconds, for `status` when a job is waiting on the answer
-_PING_PERIOD = 0.5  # seconds between those, during a longer request
+_PING_PERIOD = 0.5  # seconds between `status` requests, while a longer one is pending
 _MAX_READ_BYTES = 1 << 20  # in one call, so that a false length cannot allocate gigabytes
 
 

@@ -111,7 +111,7 @@ class Vanished(Enum):
     DAEMON_AWAY = "daemon_away"  # it had stopped, perhaps cleanly
 
 
-# A process that one of these ends was told to, and did not fail by itself.
+# A process that ends by one of these signals was told to stop, and did not fail by itself.
 ASKED_TO_END = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGPIPE)
 
 
@@ -155,7 +155,7 @@ RESERVED_ARGS = frozenset(
 )
 STACK_ARGS = frozenset(["stack_id", "traceback"])  # reserved only in an event that has a stack
 STEP = "step", "step"  # the name and category of a step
-UNCAUGHT_EXCEPTION = "uncaught exception", "exception"  # the same, of that mark
+UNCAUGHT_EXCEPTION = "uncaught exception", "exception"  # the name and category of that mark
 WAITING = Label("waiting", "sample")  # a sample of a thread that was not ready to run
 RUNNING = Label("running", "sample")
 RUNNABLE = Label("runnable", "sample")  # it was ready to run, but had no core

@@ -5,7 +5,7 @@ import os
 
 
 def _call_driver(function: str) -> None:
-    """Calls it if CUDA is in use. Loading the driver or making a context has side effects."""
+    """Calls a driver function, but only if CUDA is in use: initializing CUDA has side effects."""
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
     except OSError:

@@ -28,7 +28,7 @@ def _catch_crashes(offsets: dict[str, int]) -> None:
 
 
 def _declare_python_version() -> None:
-    """The pid 0 makes a fact hold for forked children too."""
+    """Declares the version with pid 0, which makes the fact hold for forked children too."""
     version = sys.version.split()[0].encode()
     _hooks.declare_fact(b'{"pid":0,"versions":{"python":"%b"}}' % version)
 

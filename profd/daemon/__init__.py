@@ -5,9 +5,10 @@ Each part imports only those below it, and pyproject.toml holds them to that:
     main               the command line, and the process's own set-up
     service            builds the parts below, and runs them from start to finish
     settings, systemd  the settings in force; notifications and the descriptor store
+    watching/          diagnoses jobs while they run, and reports the findings
     server/            the socket: connections, access, quotas, requests and status
     recording/         moves batches into files; rotation, retention, losses and captures
-    observers/         follow the batches live: activity for `top`, and metrics
+    observers/         follow the batches live: activity, awaits, progress, findings and metrics
     ingest/            the registry of clients, and the decoding of their events
     descriptor_store, processes, peers    small modules that all of the above share
 
@@ -17,8 +18,8 @@ Threads and processes
 ---------------------
 
 The event loop (the main thread) owns the socket, the connections, the quotas, the registry, the
-settings and the GPU monitor. It pairs the messages of clients that have no shared memory, and
-answers requests. It never writes traces, so `status` works while the disk hangs.
+settings, the watcher and the GPU monitor. It pairs the messages of clients that have no shared
+memory, and answers requests. It never writes traces, so `status` works while the disk hangs.
 
 The recorder thread owns the Recorder, the Storage, the open files and each client's read position.
 It runs only when the loop calls RecorderRunner.call, one call at a time. (It is a thread from
@@ -31,7 +32,8 @@ Two threads build each finished trace's summary and hand it to the writer proces
 one that loads DuckDB (recording/summarizer.py).
 
 The sampler thread owns the sampling of programs (profd.sources.stacks), and hands its samples to
-the recorder thread under a lock.
+the recorder thread under a lock. Another thread measures each program's private memory
+(profd.sources.process).
 
 Worker threads make the other calls that can block: reading a client's /proc files or stacks,
 reloading the settings, opening a trace and rendering metrics. One that hangs on a client's memory
@@ -39,6 +41,9 @@ is abandoned.
 
 The poller process is the only one that loads NVML (profd.sources.gpu). The loop reads its reports
 from a pipe.
+
+The watcher starts a short-lived child process for each diagnosis, and for each run of the
+`on_finding` command (watching/children.py).
 """
 
 import os

@@ -27,7 +27,7 @@ class DescriptorStore(Protocol):
 
 
 def ring_name(key: str, peer: Peer, owner: Owner) -> str:
-    """The name says whose the ring is, since its program may be gone when it comes back."""
+    """Returns a name that includes the ring's owner, since the program may end before a restart."""
     return f"{RING}{key}_{peer.pid}_{peer.started or 0}_{peer.uid}_{owner.uid}_{owner.container}"
 
 

@@ -98,7 +98,10 @@ class Systemd:
         return [each for each in self._stored if each[0].startswith(prefix)]
 
     def store(self, name: str, descriptor: int) -> None:
-        """Before version 246, systemd ignores FDPOLL, and drops a connection that hangs up."""
+        """Stores a copy of the descriptor.
+
+        Before version 246, systemd ignores FDPOLL, and drops a connection that hangs up.
+        """
         self.notify("FDSTORE=1", "FDPOLL=0", f"FDNAME={name}", descriptor=descriptor)
 
     def unstore(self, name: str) -> None:

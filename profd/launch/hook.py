@@ -19,12 +19,13 @@ TIME_LIMIT_S = 30
 _MAX_QUOTED = 300  # bytes of the command's stderr
 _READ_SIZE = 65536
 _POLL_S = 0.05
+_MFD_CLOEXEC = 1
 _PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITY_VERSION = 0x20080522  # version 3, with two words for each of three sets
 
 
 def _drop_capabilities() -> None:
-    """No process that this one starts can get them back, even if it is root's."""
+    """Drops every capability, so that not even a child that runs as root can get one back."""
     libc = ctypes.CDLL(None, use_errno=True)
     header, empty_sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION, 0), (ctypes.c_uint32 * 6)()
     no_new_privileges = map(ctypes.c_ulong, (_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))
@@ -33,10 +34,18 @@ def _drop_capabilities() -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
+def _memory_file() -> int:
+    """Creates a memfd through libc, since not every build of Python has os.memfd_create."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"finding", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
 def run(folder: str, command: list[str], finding: bytes, time_limit: float) -> str | None:
-    """Returns how the command failed, if it did."""
-    # A file, so that a command which never reads its input holds nothing up.
-    with open(os.memfd_create("finding"), "w+b") as given:
+    """Runs the command with the finding on its stdin. Returns how it failed, if it did."""
+    # Unlike a pipe, a file cannot block us if the command never reads its input.
+    with open(_memory_file(), "w+b") as given:
         given.write(finding)
         given.seek(0)
         try:
@@ -51,17 +60,20 @@ def run(folder: str, command: list[str], finding: bytes, time_limit: float) -> s
         except OSError as error:
             return f"cannot run {error.filename or command[0]}: {error.strerror}"
     with process:
-        said = _last_words(process, time.monotonic() + time_limit)
+        errors = _wait_and_read_stderr(process, time.monotonic() + time_limit)
         if (code := process.poll()) is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             return f"it was killed after {time_limit:g} s"
     how = f"it exited with code {code}" if code > 0 else f"it was killed by signal {-code}"
-    return (f"{how}: {said}" if said else how) if code else None
+    return (f"{how}: {errors}" if errors else how) if code else None
 
 
-def _last_words(process: "subprocess.Popen[bytes]", deadline: float) -> str:
-    """Waits for its end or the deadline. A child of its own may hold the pipe open for longer."""
+def _wait_and_read_stderr(process: "subprocess.Popen[bytes]", deadline: float) -> str:
+    """Waits until the process exits or the deadline passes, and returns the end of its stderr.
+
+    It does not wait for the pipe to close, since a child of the process may keep that open.
+    """
     assert process.stderr
     pipes, text = [process.stderr.fileno()], b""
     while time.monotonic() < deadline:

@@ -8,7 +8,7 @@ import pytest
 
 from profd.config import Config, parse
 from profd.daemon.observers import job_metrics
-from profd.daemon.observers.findings import Findings, Look
+from profd.daemon.observers.findings import Coverage, Findings
 from profd.daemon.observers.progress import Death, ProgressObserver
 from profd.daemon.peers import Owner
 from profd.daemon.watching import silences
@@ -16,6 +16,7 @@ from profd.daemon.watching.hook import Hook
 from profd.daemon.watching.trends import Trends
 from profd.errors import UsageError
 from profd.events import Process
+from profd.launch.hook import run as run_hook
 from profd.summaries.tables import TableSet
 
 ALICE, BOB = Owner(1000), Owner(1001)
@@ -28,7 +29,7 @@ def row(check, **facts):
 
 
 def look(findings, *rows, since=0, owner=ALICE, is_quick=False, later=0):
-    news = findings.update(owner, list(rows), Look(since, time.time() + later, is_quick))
+    news = findings.update(owner, list(rows), Coverage(since, time.time() + later, is_quick))
     return [(each.check, each.state.value) for each in news]
 
 
@@ -109,16 +110,18 @@ def summary(*times_ms):
 def test_a_change_of_pace_is_worth_a_look_and_a_steady_one_is_not():
     trends = Trends()
     periods = (100,), (104, 98), (100, 125), (125,), (100,), (100,), (100, 100, 100, 130, 100, 100)
-    worth = [trends.is_worth_a_look(summary(*each)) for each in periods]
+    worth = [trends.needs_diagnosis(summary(*each)) for each in periods]
     assert worth == [False, False, True, True, True, False, False]
-    assert Trends().is_worth_a_look(summary(100, 130, 130))
+    assert Trends().needs_diagnosis(summary(100, 130, 130))
 
 
 def test_the_hook_has_a_limit_for_each_user():
     findings, started = Findings(), []
     hook = Hook(findings, SimpleNamespace(start_soon=lambda *words: started.append(words)))
     for owner in ALICE, BOB:
-        for entry in findings.update(owner, [row("crash", pid=n) for n in range(12)], Look(0, 0)):
+        for entry in findings.update(
+            owner, [row("crash", pid=n) for n in range(12)], Coverage(0, 0)
+        ):
             hook.give(entry, Config(on_finding="true"))
     assert len(started) == 20 and "10 runs a minute" in findings.hook_problem
 
@@ -127,6 +130,12 @@ def test_the_hook_has_a_limit_for_each_user():
 def test_a_command_that_cannot_work_is_refused(text):
     with pytest.raises(UsageError, match="on_finding"):
         parse({"on_finding": text})
+
+
+def test_the_hook_runs_under_a_python_that_lacks_memfd_create(monkeypatch, tmp_path):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    assert run_hook(str(tmp_path), ["sh", "-c", "cat > given"], b"a finding", 30) is None
+    assert (tmp_path / "given").read_bytes() == b"a finding"
 
 
 def test_a_command_may_be_a_list():

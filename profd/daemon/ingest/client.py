@@ -22,12 +22,12 @@ from numpy.typing import NDArray
 
 from profd import identity
 from profd.config import Config
+from profd.daemon.ingest.details import args_of
 from profd.daemon.ingest.program import ClientProgram
 from profd.events import (
     STEP,
     UNCAUGHT_EXCEPTION,
     Batch,
-    Details,
     Ending,
     Exit,
     Kind,
@@ -50,10 +50,6 @@ def count_fitting(batch: Batch, budget: int) -> int:
     if sizes.sum() <= budget:
         return len(batch)
     return max(1, int(np.searchsorted(sizes.cumsum(), budget)))
-
-
-def _args_of(details: Details) -> dict[str, Any]:
-    return msgspec.json.decode(b"{%b}" % details.args[1:], type=dict[str, Any])
 
 
 def _is_step(batch: Batch) -> NDArray[np.bool_]:
@@ -88,10 +84,10 @@ class Client(ABC):
         self.is_done = False  # it has ended, and all its events have been read
         self.rotation_boundary = 0  # earlier files hold what its ranges did before this time
         self.snapshot_at = 0  # when `snapshot_head` was last called
-        self.is_claimed = False  # by a capture of steps. The event loop sets this
+        self.is_claimed = False  # a capture is counting its steps; the event loop sets this
         self.steps_left: int | None = None  # until it is held; None unless a capture is counting
         self.capture_report: dict[str, Any] | None = None  # the args of its KERNELS_CAPTURED
-        self._capture_request = 0  # which the marks of that capture repeat
+        self._capture_request = 0  # the request for kernels, which that capture's marks repeat
         self._hold_marks: Collection[tuple[str, str]] = ()
         self._ended_before_snapshot: int | None = None  # `ended_at`, as of the snapshot
         self._uncaught_error: str | None = None
@@ -141,10 +137,10 @@ class Client(ABC):
         """Has the program capture the kernels of these steps. Zeros withdraw the request."""
 
     def step_number(self) -> int | None:
-        """That of its open step. A scan of the slots can miss a brief one."""
+        """Returns the number of its open step, if any. A scan of the slots can miss a brief one."""
         batch = self.open_ranges()
         for details in batch.rows["details"][_is_step(batch)].tolist():
-            if isinstance(number := _args_of(batch.details[details]).get("step"), int):
+            if isinstance(number := args_of(batch.details[details]).get("step"), int):
                 return number
         return None
 
@@ -252,7 +248,7 @@ class Client(ABC):
         labels = np.array([label[:2] in self._hold_marks for label in batch.labels], bool)
         found = np.flatnonzero(labels[batch.rows["label"]] & (batch.rows["kind"] == Kind.MARK))
         for row in found.tolist():
-            args = _args_of(batch.details[batch.rows["details"][row]])
+            args = args_of(batch.details[batch.rows["details"][row]])
             if args.get("request") == self._capture_request:  # and not one that was cancelled
                 self.steps_left = 0
                 if batch.labels[batch.rows["label"][row]][:2] == KERNELS_CAPTURED:
@@ -273,7 +269,7 @@ class Client(ABC):
         marks = batch.rows[batch.rows["kind"] == Kind.MARK]
         for label, details in set(marks[["label", "details"]].tolist()):
             if batch.labels[label][:2] == UNCAUGHT_EXCEPTION:
-                args = _args_of(batch.details[details])
+                args = args_of(batch.details[details])
                 self._uncaught_error = str(args.get("error"))[:MAX_NAME_LENGTH]
 
     def _final_exit(self, still_open: Batch) -> Exit:

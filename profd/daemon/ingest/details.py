@@ -47,8 +47,12 @@ def make_details(args: dict[str, Any], flow_out: Sequence[str], flow_in: Sequenc
     return Details(members, tuple(flow_out), tuple(flow_in))
 
 
+def args_of(details: Details) -> dict[str, Any]:
+    """Decodes the args that `make_details` encoded."""
+    return msgspec.json.decode(b"{%b}" % details.args[1:], type=dict[str, Any])
+
+
 def with_more_args(details: Details, args: dict[str, Any]) -> Details:
     """Adds args to those that a range began with. Raises ValueError."""
-    earlier = msgspec.json.decode(b"{%b}" % details.args[1:], type=dict[str, Any])
-    own = {key: value for key, value in earlier.items() if key not in RESERVED_ARGS}
+    own = {key: value for key, value in args_of(details).items() if key not in RESERVED_ARGS}
     return make_details(own | args, details.flow_out, details.flow_in)

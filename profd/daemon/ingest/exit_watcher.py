@@ -100,7 +100,7 @@ class ExitWatcher:
         if status is None:
             status = client.reported_wait_status()
         if status is None:
-            if client in self._scopes and self._oom.verdict(client):
+            if client in self._scopes and self._oom.memory_if_victim(client):
                 return Exit(signal=signal.SIGKILL.value)
             return Exit(is_abrupt=client.reports_exit)  # a signal, or _exit()
         if os.WIFSIGNALED(status):
@@ -110,7 +110,7 @@ class ExitWatcher:
     def _describe(self, client: RingClient) -> dict[str, object]:
         """Returns the args of the mark `exited`. There are none for a process that ended well."""
         exit = client.exit
-        if exit.signal == signal.SIGKILL and (memory := self._oom.verdict(client)):
+        if exit.signal == signal.SIGKILL and (memory := self._oom.memory_if_victim(client)):
             figures = {"memory_limit": memory.limit, "memory_peak": memory.peak}
             known = {name: value for name, value in figures.items() if value}
             return {"signal": exit.signal, "out_of_memory": True, **known}

@@ -49,12 +49,12 @@ class OutOfMemoryWatcher:
                 continue
             if not cgroup:
                 self._victims[client] = MemoryUse()
-            elif cgroup.oom_kills() != 0:  # None, if it has been removed, is no evidence against
+            elif cgroup.oom_kills() != 0:  # a removed cgroup gives None, and may have had one
                 use = cgroup.tightest_limit()
                 is_gone = not cgroup.folder.exists()
                 self._victims[client] = MemoryUse(self._limits[cgroup]) if is_gone else use
 
-    def verdict(self, client: Client) -> MemoryUse | None:
-        """For a client that was killed: its cgroup's memory if that was the cause, or else None."""
+    def memory_if_victim(self, client: Client) -> MemoryUse | None:
+        """Returns its cgroup's memory use if the OOM killer ended the client, or else None."""
         self.poll()
         return self._victims.get(client)

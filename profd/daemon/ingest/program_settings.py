@@ -17,7 +17,7 @@ def parse_overrides(values: dict[str, Any]) -> dict[str, Any]:
     return parsed
 
 
-@lru_cache(maxsize=16)  # a program's forks all have the same
+@lru_cache(maxsize=16)  # a program's forks all have the same environment
 def _parse_environment(variables: tuple[tuple[str, str], ...]) -> tuple[dict[str, Any], list[str]]:
     values, warnings = read_environment(dict(variables))
     return {name: value for name, value in values.items() if SETTINGS[name].per_program}, warnings

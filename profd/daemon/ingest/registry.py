@@ -33,7 +33,7 @@ from profd.events import Vanished
 
 T = TypeVar("T")
 
-_STORM_RINGS = 30  # new ones in a second, from which the server accepts connections in groups
+_STORM_RINGS = 30  # at this many new rings a second, the server accepts connections in groups
 _PROC_TIMEOUT = 1.0  # seconds; reading a process's memory waits while it is stuck in a driver
 _MAX_PROC_READERS = 16  # worker threads
 _MAX_REMEMBERED_PROCESSES = 4096  # of those whose message clients have ended

@@ -24,7 +24,7 @@ class AwaitsObserver:
         self._clients: WeakKeyDictionary[Client, dict[int, Await]] = WeakKeyDictionary()
 
     def of(self, client: Client) -> dict[int, Await]:
-        """By the task's number. A task may have moved on since."""
+        """Returns each task's last known wait, by its number. It may have moved on since."""
         return self._clients.get(client, {}).copy()
 
     def observe(self, client: Client, batches: list[Batch]) -> None:

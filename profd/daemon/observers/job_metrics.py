@@ -13,9 +13,9 @@ from profd.daemon.observers.progress import Progress, ProgressObserver
 from profd.events import Process
 
 MAX_RANKS_PER_USER = 64  # pairs of job and rank; each is a set of time series
-OTHER = "(other)"  # the job under which further ones count
+OTHER = "(other)"  # the job label of the pairs that are past that limit
 _MAX_JOB_LENGTH = 64  # characters
-_DEATHS_KEPT = 3600 * 10**9  # ns, for which a job's deaths are served after the last
+_DEATHS_KEPT = 3600 * 10**9  # ns for which an ended job's deaths are served after its last one
 # Prometheus has its own label `job`, and would rename ours.
 _LABELS = ["uid", "job_id", "rank"]
 
@@ -37,6 +37,7 @@ class JobMetrics:
         self._counted_until = 0
 
     def _key(self, uid: int, job: str | None, rank: int | None) -> _Key:
+        """Returns the values of the labels, with the job OTHER if the user has too many."""
         key = str(uid), (job or "")[:_MAX_JOB_LENGTH], "" if rank is None else str(rank)
         if key not in self._admitted:
             if sum(each[0] == key[0] for each in self._admitted) >= MAX_RANKS_PER_USER:
@@ -83,7 +84,7 @@ class JobMetrics:
         yield from (steps, total, last, silence, oldest)
 
     def _of_deaths(self, groups: dict[_Key, list[Client]], now: int) -> Metric:
-        """A job that lives has a count of 0, so that its first death is an increase."""
+        """Counts deaths. A running job starts at 0, so that Prometheus sees its first as a rise."""
         for at, owner, process in self._progress.deaths.copy():
             if at > self._counted_until:
                 key, self._counted_until = self._key_of(owner.uid, process), at

@@ -23,7 +23,7 @@ from profd.events import (
     TrackKind,
 )
 
-LONG_RANGE = 3 * 10**9  # ns; only of ranges that once took this long is the longest kept
+_LONG_RANGE = 3 * 10**9  # ns; `Progress.longest` leaves out shorter ranges
 _MAX_LONG_NAMES = 256  # of one client
 _MAX_THREADS = 1024  # of one client
 _MAX_DEATHS = 4096  # that are remembered
@@ -31,22 +31,22 @@ _MAX_DEATHS = 4096  # that are remembered
 
 @dataclass
 class Progress:
-    """Times are monotonic ns. The recorder thread writes it, and any thread may read it."""
+    """One client's progress, in monotonic ns. Only the recorder thread writes it."""
 
     began: int = field(default_factory=time.monotonic_ns)
     last_at: int = 0  # when a range last ended
     last_label: Label | None = None
-    by_thread: dict[int, int] = field(default_factory=dict)  # the same, for each thread
-    longest: dict[str, int] = field(default_factory=dict)  # durations, by name
+    by_thread: dict[int, int] = field(default_factory=dict)  # when a range last ended, by thread
+    longest: dict[str, int] = field(default_factory=dict)  # the longest duration of each name
     steps: int = 0
-    step_time: int = 0  # of all those steps
-    last_step: int = 0  # its duration
+    step_time: int = 0  # the total duration of those steps
+    last_step: int = 0  # the duration of the latest step
 
     def add(self, batch: Batch) -> None:
         rows = batch.rows
         if rows["kind"].any():
             rows = rows[rows["kind"] == Kind.RANGE]
-        # A collection is no progress: a loop that polls has those too.
+        # Garbage collection is not progress, since a loop that only polls causes it too.
         while len(rows) and batch.labels[rows["label"][-1]].category == "gc":
             rows = rows[rows["label"] != rows["label"][-1]]
         if not len(rows):
@@ -60,7 +60,7 @@ class Progress:
         self.by_thread.update(zip(tids[lasts].tolist(), rows["end"][lasts].tolist(), strict=True))
 
         durations = rows["end"] - rows["start"]
-        for row in np.flatnonzero(durations > LONG_RANGE).tolist():
+        for row in np.flatnonzero(durations > _LONG_RANGE).tolist():
             name = batch.labels[rows["label"][row]].name
             if name in self.longest or len(self.longest) < _MAX_LONG_NAMES:
                 self.longest[name] = max(self.longest.get(name, 0), int(durations[row]))
@@ -83,14 +83,18 @@ class Death(NamedTuple):
 
 
 def _has_died(exit: Exit, was_in_a_range: bool) -> bool:
-    """A pool ends its idle workers with SIGTERM, and a user ends a server with Ctrl-C."""
+    """Whether a process ended badly.
+
+    Being told to stop counts only inside a range, since a pool ends its idle workers with SIGTERM,
+    and a user ends a server with Ctrl-C.
+    """
     if exit.signal in ASKED_TO_END or exit.error == "KeyboardInterrupt":
         return was_in_a_range
     return bool(exit.code or exit.signal or exit.error or exit.is_abrupt)
 
 
 class ProgressObserver:
-    """A BatchObserver."""
+    """A BatchObserver that keeps each client's Progress, and the latest deaths."""
 
     def __init__(self) -> None:
         self.deaths: deque[Death] = deque(maxlen=_MAX_DEATHS)  # copy it before you iterate

@@ -5,8 +5,11 @@ recorder        one round of reading and writing; start, stop and dump; when fil
 pipeline        one owner's clients, and the rotation of that owner's file
 output          the file that is being written, or the buffer that stands in for it
 storage         the folder: repair after a crash, and retention
-summarizer      each file's summary; summary_writer runs the process that stores it
+disk_sync       the thread that calls fsync, and gives finished files their names
+interruption    marks a file that a killed daemon left as interrupted
+summarizer      builds each file's summary; summary_writer runs the process that stores it
 losses          counts what was lost
-timed_captures, step_capture    `profctl start --duration` and `--steps`
+timed_captures  tracks the running captures, so that they can be ended early
+step_capture    `profctl start --steps`; kernel_capture adds `--kernels`
 heap            tunes malloc for the recorder's large buffers
 """

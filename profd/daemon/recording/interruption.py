@@ -1,6 +1,6 @@
-"""Notes in a file that a killed daemon left that its recording was cut off, before it is repaired.
+"""Marks a killed daemon's unfinished file as interrupted, before the file is repaired.
 
-Once repaired, the file looks like any other. Without the note, nothing would show that the programs
+Once repaired, the file looks like any other. Without the mark, nothing would show that the programs
 in it vanished.
 """
 

@@ -17,8 +17,8 @@ from profd.daemon.recording.step_capture import wait_until_held_or_done
 from profd.errors import Error
 from profd.evidence import CAPTURING_KERNELS, KERNELS_CAPTURED
 
-MAX_STEPS = 100
-_PACE_PERIOD = 0.1  # seconds over which steps are counted, to ask for some that are far enough off
+MAX_STEPS = 100  # in one capture
+_RATE_PERIOD = 0.1  # seconds over which steps are counted, to see how far ahead to start
 _MAX_SCANS = 200  # for a client's open step, since one scan can miss a brief one
 _MIN_NOTICE = 2  # steps: the open one, and one in which the profiler warms up
 _MAX_SPREAD = 100  # steps; processes that are further apart do not count the same steps
@@ -49,7 +49,7 @@ def able_to_capture(clients: list[Client]) -> list[Client]:
 
 
 async def _step_numbers(clients: list[Client]) -> dict[Client, int]:
-    """Leaves out those that have stopped taking steps."""
+    """Returns the number of each client's open step, leaving out clients that have none."""
     numbers: dict[Client, int] = {}
     for _ in range(_MAX_SCANS):
         found = ((client, client.step_number()) for client in clients if client not in numbers)
@@ -60,10 +60,13 @@ async def _step_numbers(clients: list[Client]) -> dict[Client, int]:
     return numbers
 
 
-async def _ask(clients: list[Client], steps: int) -> list[Client]:
-    """Returns those that could be asked."""
+async def _request_kernels(clients: list[Client], steps: int) -> list[Client]:
+    """Asks the clients for the kernels of the same steps. Returns those that could be asked.
+
+    The first step is far enough ahead that every client sees the request before it begins.
+    """
     before = await _step_numbers(clients)
-    await anyio.sleep(_PACE_PERIOD)
+    await anyio.sleep(_RATE_PERIOD)
     now = await _step_numbers(list(before))
     firsts = {each: 2 * number - before[each] + _MIN_NOTICE for each, number in now.items()}
     latest = max(firsts.values(), default=0)
@@ -75,7 +78,11 @@ async def _ask(clients: list[Client], steps: int) -> list[Client]:
 async def record_kernels(
     runner: RecorderRunner, recorder: Recorder, capture: Capture, clients: list[Client], steps: int
 ) -> tuple[list[Path], int]:
-    """As `step_capture.record_steps`. The caller must withdraw the request afterwards."""
+    """Records whole steps with their kernels into files of their own.
+
+    Returns the files, and the number of steps that every client captured. The caller must withdraw
+    the request afterwards.
+    """
 
     def hold_at_start() -> None:
         for client in clients:
@@ -83,7 +90,10 @@ async def record_kernels(
             client.hold_at((CAPTURING_KERNELS, KERNELS_CAPTURED))
 
     def rotate_and_hold_at_end(asked: list[Client]) -> list[Client]:
-        """Returns those that have not refused. One that is late may pass its first mark."""
+        """Starts new files, and returns the clients that have not refused.
+
+        A client that has yet to reach its first mark is no longer held there.
+        """
         recorder.take_files(capture)
         capturing = [client for client in asked if client.capture_report is None]
         recorder.hold_after(clients, None)
@@ -92,7 +102,7 @@ async def record_kernels(
         return capturing
 
     await runner.call(hold_at_start)
-    asked = await _ask(clients, steps)
+    asked = await _request_kernels(clients, steps)
     await wait_until_held_or_done(runner, asked)
     capturing = await runner.call(rotate_and_hold_at_end, asked)
     await wait_until_held_or_done(runner, capturing, _END_TIMEOUT)
@@ -111,7 +121,7 @@ def _report_of(client: Client) -> _Report:
 
 
 def describe(client: Client) -> dict[str, Any]:
-    """Its entry in the reply's `kernels`."""
+    """Returns a client's entry in the reply's `kernels`."""
     process = client.process
     about = {"pid": process.pid, "name": process.name, "rank": process.rank}
     return about | msgspec.structs.asdict(_report_of(client))

@@ -187,7 +187,7 @@ class Recorder:
             client.hold_after(steps)
 
     def release(self, clients: list[Client]) -> None:
-        """Ends a capture's hold on them, and its request for kernels."""
+        """Ends a capture's hold on the clients, and withdraws its request for kernels."""
         for client in clients:
             client.hold_after(None)
             client.ask_for_kernels(0, 0)
@@ -211,7 +211,7 @@ class Recorder:
         self.do_housekeeping(rescan=True)
 
     def close(self) -> list[Path]:
-        """Finishes every file, when the daemon stops. It returns none, since no one is asking."""
+        """Finishes every file as the daemon stops. The empty result is for `call_and_publish`."""
         if self.recording:
             self._flush(Capture(None), None)
         for losses in self._losses.values():
@@ -219,7 +219,7 @@ class Recorder:
         return []
 
     def _note_exits_of_survivors(self) -> None:
-        """A private daemon never sees the end of a process that outlives its command."""
+        """Records an exit for each live client, since a private daemon stops before they end."""
         for client in self.clients:
             if client.ended_at is None and self.recording:
                 event = exit_event(Exit(), time.monotonic_ns())

@@ -48,7 +48,7 @@ async def record_steps(
 async def wait_until_held_or_done(
     runner: RecorderRunner, clients: list[Client], timeout: float = _HOLD_TIMEOUT
 ) -> None:
-    """Once one is held, waits `timeout` seconds for the others."""
+    """Waits until every client is held or done, or for `timeout` seconds after one is held."""
     deadline = math.inf
     while time.monotonic() < deadline and not all(c.is_held or c.is_done for c in clients):
         if any(client.is_held for client in clients):

@@ -35,7 +35,7 @@ SYNC_PERIOD = 5.0  # seconds; about the most that a power cut loses
 # A file's times count from this long before it was opened. Perfetto drops events from before that
 # base, and loses precision for those 100 days after it.
 _MAX_EVENT_AGE_NS = 7 * 86400 * 10**9
-_MAX_KEPT_SPANS = 64  # the latest, against which each new trace is checked
+_MAX_KEPT_SPANS = 64  # of the spans given to `keep_traces`; each new trace is checked against them
 
 
 class FileAccess(Protocol):
@@ -62,7 +62,7 @@ class Storage:
         self.path = config.output_dir / stem
         self.disk_sync = DiskSync()
         self._next_sync = 0.0
-        # The owner's folder, and the start and end as names give them.
+        # Each is an owner's folder, a start and an end, with the times as file names have them.
         self._kept_spans: deque[tuple[str, str, str]] = deque(maxlen=_MAX_KEPT_SPANS)
         self._lock: int | None = None
         try:
@@ -234,7 +234,7 @@ class Storage:
         )
 
     def _flagged(self, file: StoredFile) -> StoredFile:
-        """Flags a trace if it is one that is to be kept."""
+        """Flags a trace as kept if it overlaps one of the spans given to `keep_traces`."""
         name = file.path.name
         if not file.is_kept and not folder.is_summary(name):
             first, last = folder.start_of(name), folder.end_of(name)

@@ -29,13 +29,13 @@ log = logging.getLogger(__name__)
 
 MAX_COLLECTED_BYTES = 100 * 10**6  # in all the builders; a full trace of 128 MB takes 38 MB
 _MAX_BUILT_BYTES = 50 * 10**6  # of the summaries that wait for the writer
-_MAX_PENDING = 256  # of those
+_MAX_PENDING = 256  # summaries that wait to be built or written
 _START_DELAY = 2.0  # seconds before the writer is started, so that a brief `profctl run` has none
 _QUICK_TO_READ = 2 * 10**6  # bytes of trace that take less time to read than the writer to start
 _MAX_WAIT = 5.0  # seconds, for a request or the daemon's exit
-_SCHEDULE_PERIOD = 1.0  # seconds; the least between two looks at the folder
-_IDLE_PERIOD = 60.0  # and the most
-_MAX_RETRY_DELAY = 60.0  # seconds
+_SCHEDULE_PERIOD = 1.0  # seconds between scans of the folder, at least
+_IDLE_PERIOD = 60.0  # seconds between scans of the folder, at most
+_MAX_RETRY_DELAY = 60.0  # seconds to pause after repeated failures
 _MAX_CRASHES = 3  # of the writer on one file, after which that is left until the daemon restarts
 _LOG_PERIOD = 60.0  # seconds between errors in the log
 
@@ -50,6 +50,8 @@ class Draft:
 
 @dataclass(eq=False)
 class _Pending:
+    """A finished trace whose summary is being built, or is waiting for the writer."""
+
     trace: Path
     text_size: int
     finished_at: float  # in Unix seconds
@@ -60,7 +62,7 @@ class _Pending:
 
     @property
     def is_wanted(self) -> bool:
-        """Not if the trace never got its name, or a user has deleted it."""
+        """False if the trace never got its final name, or if a user has deleted it."""
         return self.trace.exists() or self.has_expired
 
 
@@ -77,12 +79,12 @@ class Summarizer:
         self._changed = threading.Condition()  # guards the next four
         self._collected_bytes = 0
         self._pending: list[_Pending] = []  # replaced, never changed
-        self._is_hurried = False
+        self._has_waiter = False
         self._needs_schedule = True
         self._changed_files: deque[Path] = deque()
         # The rest is the writing thread's.
         self._schedule = Schedule(self._is_skipped)
-        self._chores: deque[Job] = deque()
+        self._jobs: deque[Job] = deque()  # compactions, and summaries to make from files
         self._scheduled_at = 0.0
         self._unusable: set[Path] = set()
         self._crashes: Counter[Path] = Counter()
@@ -103,7 +105,7 @@ class Summarizer:
     def pending(self, owner_folder: str | None) -> int:
         """How many traces still lack their summary: one owner's, or everyone's."""
         traces = [each.trace for each in self._pending]
-        traces += [job.trace for job in self._chores.copy() if isinstance(job, Summarize)]
+        traces += [job.trace for job in self._jobs.copy() if isinstance(job, Summarize)]
         return sum(owner_folder in (None, trace.parent.name) for trace in traces)
 
     def add(self, draft: Draft, batches: list[Batch]) -> None:
@@ -115,16 +117,17 @@ class Summarizer:
                 draft.builder.add(batch)
         except Exception:
             log.exception("cannot build a summary")
-            self.discard(draft)
+            self._discard(draft)
             return
         size = draft.builder.size
         with self._changed:
             self._collected_bytes += size - draft.size
         draft.size = size
         if self._collected_bytes > MAX_COLLECTED_BYTES and size > MAX_COLLECTED_BYTES // 100:
-            self.discard(draft)
+            self._discard(draft)
 
-    def discard(self, draft: Draft) -> None:
+    def _discard(self, draft: Draft) -> None:
+        """Frees what a draft has collected."""
         with self._changed:
             self._collected_bytes -= draft.size
         draft.builder, draft.size = None, 0
@@ -132,9 +135,12 @@ class Summarizer:
     def finish(
         self, draft: Draft, writer: TraceWriter, trace: Path, published: Future[None]
     ) -> None:
-        """`published` is done once the writer's file has been named `trace`, or that has failed."""
+        """Queues the building of a finished trace's summary.
+
+        `published` is done once the writer's file has been named `trace`, or that has failed.
+        """
         if not draft.builder or len(self._pending) >= _MAX_PENDING:
-            self.discard(draft)
+            self._discard(draft)
             published.add_done_callback(lambda _: self._drop(None))
             return
         pending = _Pending(trace, writer.text_size, time.time())
@@ -159,7 +165,7 @@ class Summarizer:
             awaited = {each for each in self._pending if not each.was_awaited}
             is_large = sum(each.text_size for each in awaited) > _QUICK_TO_READ
             if awaited and (even_for_small_traces or is_large or self._writer.is_running):
-                self._is_hurried = True
+                self._has_waiter = True
                 self._changed.notify_all()
                 self._changed.wait_for(
                     lambda: self.problem or awaited.isdisjoint(self._pending), _MAX_WAIT
@@ -168,7 +174,7 @@ class Summarizer:
                     each.was_awaited = True
 
     def close(self) -> None:
-        """The next daemon does what is left."""
+        """Kills the writer process. The next daemon makes the summaries that are missing."""
         self._writer.kill()
 
     # The building thread
@@ -182,7 +188,7 @@ class Summarizer:
         except Exception:
             log.exception("cannot build the summary of %s", pending.trace)
             summary = None
-        self.discard(draft)
+        self._discard(draft)
         published.result()
         if summary:
             pending.size = sum(
@@ -218,28 +224,28 @@ class Summarizer:
         built = self._wait_for_work()
         if not self._writer.is_running:
             with self._changed:
-                self._changed.wait_for(lambda: self._is_hurried, _START_DELAY)
+                self._changed.wait_for(lambda: self._has_waiter, _START_DELAY)
         for pending in built:
             try:
                 self._store(pending)
             finally:
                 self._drop(pending)
-        if self._chores:
+        if self._jobs:
             try:
-                self._do(self._chores[0])
+                self._do(self._jobs[0])
             finally:
-                self._chores.popleft()
-            if not self._chores:
-                self._writer.close()  # a chore leaves it large
-        self._is_hurried = self._is_hurried and bool(self._pending)
+                self._jobs.popleft()
+            if not self._jobs:
+                self._writer.close()  # it holds a lot of memory after such jobs
+        self._has_waiter = self._has_waiter and bool(self._pending)
 
     def _wait_for_work(self) -> list[_Pending]:
-        """Returns the summaries that are built. If there are none, there is a chore."""
+        """Returns the summaries that are built. If there are none, `_jobs` has a job."""
         while True:
-            if not self._chores and self._seconds_until_schedule() <= 0:
-                self._find_chores()
+            if not self._jobs and self._seconds_until_schedule() <= 0:
+                self._find_jobs()
             with self._changed:
-                if (built := [each for each in self._pending if each.summary]) or self._chores:
+                if (built := [each for each in self._pending if each.summary]) or self._jobs:
                     return built
                 self._changed.wait(self._seconds_until_schedule())
 
@@ -247,14 +253,14 @@ class Summarizer:
         period = _SCHEDULE_PERIOD if self._needs_schedule else _IDLE_PERIOD
         return self._scheduled_at + period - time.monotonic()
 
-    def _find_chores(self) -> None:
+    def _find_jobs(self) -> None:
         self._needs_schedule, self._scheduled_at = False, time.monotonic()
         owner_folders = []
         with contextlib.suppress(OSError):
             owner_folders = [path for path in self._folder.glob("uid-*") if path.is_dir()]
-        chores = self._schedule.chores(owner_folders, self.max_total_size)
-        self._chores += map(Compact, chores.to_compact)
-        self._chores += map(Summarize, chores.to_summarize)
+        backlog = self._schedule.backlog(owner_folders, self.max_total_size)
+        self._jobs += map(Compact, backlog.to_compact)
+        self._jobs += map(Summarize, backlog.to_summarize)
 
     def _is_skipped(self, path: Path) -> bool:
         return path in self._unusable or any(each.trace == path for each in self._pending)
@@ -284,7 +290,7 @@ class Summarizer:
             self._fail(reply.problem)
 
     def _fail(self, reason: str | None) -> None:
-        """Then waits, and for longer each time."""
+        """Reports a failure, and then sleeps, with exponential backoff."""
         with self._changed:
             self._failure = reason
             self._changed.notify_all()

@@ -12,8 +12,9 @@ import psutil
 
 from profd.summaries.jobs import Job, Reply
 
-STALL_SECONDS = 10.0  # with a job and no use of the CPU, after which `status` says so
-KILL_SECONDS = 30.0  # and after which it is replaced
+# How long the process may have a job without using any CPU time.
+STALL_SECONDS = 10.0  # before `status` reports it
+KILL_SECONDS = 30.0  # before it is killed and replaced
 
 
 class SummaryWriter:
@@ -38,7 +39,7 @@ class SummaryWriter:
         )
 
     def do(self, job: Job) -> Reply | None:
-        """Returns None if the process died. Raises OSError if it cannot be started."""
+        """Runs a job. Returns None if the process died, and raises OSError if it cannot start."""
         if self._process and self._process.poll() is not None:
             self.close()
         process = self._process = self._process or self._start()
@@ -57,7 +58,7 @@ class SummaryWriter:
             self._progress = None
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        # It inherits this, and so is spared a Ctrl-C that is meant for the daemon.
+        # The child inherits this mask, so a Ctrl-C that is meant for the daemon does not end it.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGHUP])
         command = [sys.executable, "-m", "profd.summaries.writer", str(self._folder)]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd="/")
@@ -67,7 +68,7 @@ class SummaryWriter:
         return time.monotonic() - progress[1] if progress else 0
 
     def check(self) -> None:
-        """Kills it if it has hung. A busy host can starve it, so only no CPU time at all counts."""
+        """Kills the process if it has hung. One that gets any CPU time at all is only slow."""
         process, progress = self._process, self._progress
         if process and progress:
             with contextlib.suppress(psutil.Error):
@@ -82,7 +83,7 @@ class SummaryWriter:
             process.kill()
 
     def close(self) -> None:
-        """Has it exit, which returns its memory. The next job starts another."""
+        """Makes the process exit, which frees its memory. The next job starts another."""
         process, self._process = self._process, None
         if process:
             with contextlib.suppress(OSError), process:

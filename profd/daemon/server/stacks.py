@@ -151,7 +151,7 @@ def _frame(frame: Frame) -> dict[str, Any]:
 def _describe_awaits(
     ranges: list[_OpenRange], running: int, awaits: dict[int, Await], now: int
 ) -> list[dict[str, Any]]:
-    """Leaves out what a task awaited before its innermost range began."""
+    """Returns where each suspended task waits, if that was seen during its innermost range."""
     began = {each.task: each.start for each in ranges if each.task not in (0, running)}
     return [
         {

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from profd import evidence
 from profd.daemon.ingest.client import Client
 from profd.daemon.peers import Owner
 from profd.daemon.server.context import Context
@@ -23,6 +24,7 @@ from profd.trace.format import VERSION
 _STALL_SECONDS = 10.0  # a call to the recorder that takes longer is reported as a stuck disk
 _MAX_OPEN_RANGES = 20_000  # in one reply; the oldest of each client are kept
 _MIN_OPEN_RANGES = 4  # shown for each client, however many clients there are
+_ACTIVITY_COUNTERS = evidence.CPU, evidence.RSS  # those that `profctl top` shows
 
 
 def status(context: Context, viewer: Owner | None, with_activity: bool) -> dict[str, Any]:
@@ -50,7 +52,7 @@ def status(context: Context, viewer: Owner | None, with_activity: bool) -> dict[
         ],
         "watching": config.watch and config.continuous_dump,
         "findings": context.findings.describe(viewer),
-        "problems": [*context.problems.values(), *_watchers_problems(context, viewer)],
+        "problems": [*context.problems.values(), *_watcher_problems(context, viewer)],
         "gpu_problem": context.gpus.problem,
         "sampler": context.sampler.describe(),
         "lost": dict(lost),
@@ -71,8 +73,8 @@ def status(context: Context, viewer: Owner | None, with_activity: bool) -> dict[
     }
 
 
-def _watchers_problems(context: Context, viewer: Owner | None) -> list[str]:
-    """Only an administrator sees them, since they may quote any user's finding."""
+def _watcher_problems(context: Context, viewer: Owner | None) -> list[str]:
+    """Returns the watcher's failures, but only to an administrator: they may quote any finding."""
     problems = context.findings.problem, context.findings.hook_problem
     return [] if viewer else list(filter(None, problems))
 
@@ -117,7 +119,7 @@ def _describe_clients(
             described[client]["activity"] = context.activity.describe(client)
             values = client.gauges.values().items()
             described[client]["counters"] = {
-                label.name: value for label, value in values if label.name in ("cpu", "rss")
+                label.name: value for label, value in values if label.name in _ACTIVITY_COUNTERS
             }
     return [described[client] for client in clients]
 

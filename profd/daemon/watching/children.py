@@ -12,9 +12,10 @@ from profd.errors import Error
 async def run_module(
     words: list[str], text: bytes, environment: Mapping[str, str], outlives: bool = False
 ) -> None:
-    """Gives it `text` on stdin. Raises Error with its last words if it fails.
+    """Runs `python -m WORDS` with `text` on stdin, and waits for it to exit.
 
-    If the caller is cancelled, the child is killed, unless it `outlives` that.
+    If the child fails, this raises Error with the last line of its stderr. If the caller is
+    cancelled, the child is killed, unless `outlives` is set.
     """
 
     def start() -> "subprocess.Popen[bytes]":

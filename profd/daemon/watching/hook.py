@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 
 _MAX_RUNS = 10  # for one user in _PERIOD_S, so that no one's findings crowd out another's
 _PERIOD_S = 60
-_MAX_AT_ONCE = 8
-# The daemon's own settings, and its channel to systemd.
+_MAX_AT_ONCE = 8  # commands that run at the same time, for all users together
+# The command must not inherit the daemon's own settings, or its channel to systemd.
 _HIDDEN_VARIABLES = ("PROFD_", "NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_")
 
 
@@ -30,10 +30,11 @@ class Hook:
     def __init__(self, findings: Findings, tasks: TaskGroup) -> None:
         self.running = 0
         self._findings, self._tasks = findings, tasks
-        self._runs: deque[tuple[float, int]] = deque()  # the time and the user of the latest
-        self._turns = anyio.CapacityLimiter(_MAX_AT_ONCE)
+        self._runs: deque[tuple[float, int]] = deque()  # the time and uid of each recent run
+        self._limiter = anyio.CapacityLimiter(_MAX_AT_ONCE)
 
     def give(self, entry: Entry, config: Config) -> None:
+        """Starts the command for a finding, unless its user has reached the rate limit."""
         if not config.on_finding:
             return
         now, uid = time.monotonic(), entry.owner.uid
@@ -49,10 +50,10 @@ class Hook:
     async def _run(self, finding: bytes, config: Config) -> None:
         environment = {k: v for k, v in os.environ.items() if not k.startswith(_HIDDEN_VARIABLES)}
         environment["PROFD_SOCKET"] = str(config.socket)
-        folder = environment.pop("_PROFD_HOOK_FOLDER", ".")  # that of `profctl run`
+        folder = environment.pop("_PROFD_HOOK_FOLDER", ".")  # where `profctl run` was started
         try:
             words = ["profd.launch.hook", os.path.abspath(folder), *shlex.split(config.on_finding)]
-            async with self._turns:
+            async with self._limiter:
                 await run_module(words, finding, environment, outlives=True)
             self._findings.hook_problem = None
         except (Error, OSError) as error:

@@ -6,7 +6,7 @@ import time
 
 from profd.config import Config
 from profd.daemon.ingest.client import Client
-from profd.daemon.observers.findings import Entry, State
+from profd.daemon.observers.findings import Entry, State, is_about_process
 from profd.daemon.server.context import Context
 from profd.daemon.server.stacks import StackReader, Thread
 from profd.daemon.watching.hook import Hook
@@ -29,12 +29,12 @@ log = logging.getLogger(__name__)
 
 _CATEGORY = "finding"
 _SAVED_STACK = Label("stack at a hang", _CATEGORY)
-_KEPT_AROUND_S = 30  # of the traces on each side of a finding's start and end
+_KEPT_AROUND_S = 30  # traces this close to a finding's start, end or report are kept longer
 
 
 def is_about(entry: Entry, client: Client) -> bool:
-    facts, process = entry.facts, client.process
-    is_its_job = process.job == facts["job"] if facts["job"] else process.pid == facts["pid"]
+    """Whether a finding is about the job of this client, and the client is still running."""
+    is_its_job = is_about_process(entry.facts, client.process)
     return is_its_job and client.owner == entry.owner and client.ended_at is None
 
 
@@ -54,13 +54,17 @@ class Reporter:
         self._stacks = StackReader(context.awaits)
 
     def log(self, entry: Entry) -> None:
-        """A private daemon logs to the job's stderr, where `profctl run` prints them itself."""
+        """Logs a finding as one line.
+
+        A private daemon logs it below its log level, since `profctl run` already prints findings
+        to the same stderr.
+        """
         is_quiet = entry.state is State.ENDED or self._context.recorder.storage.is_private
         line = printable(finding_line(entry.describe()))
         log.log(logging.INFO if is_quiet else logging.WARNING, "%s", line)
 
     async def report(self, entries: list[Entry], config: Config) -> None:
-        """They are all one owner's."""
+        """Reports findings, which must all have one owner, and has their traces kept."""
         if not entries:
             return
         times: list[float] = []
@@ -77,6 +81,7 @@ class Reporter:
         await runner.call(recorder.storage.keep_traces, owner, spans)
 
     async def _mark(self, entry: Entry) -> None:
+        """Records a finding as a mark. For a new hang, it also records every thread's stack."""
         context, row = self._context, entry.row
         clients = [each for each in context.registry.clients if is_about(entry, each)]
         processes = {each.process.pid: each.process for each in clients}

@@ -1,6 +1,7 @@
 """Says when a client has been silent for long enough that a diagnosis might call it a hang.
 
-It errs on the side of looking: profd/diagnosis/checks/hangs.py decides. Times are monotonic ns.
+A *silence* is a time in which a thread or task ends no range. This module errs on the side of
+asking for a diagnosis, since profd/diagnosis/checks/hangs.py decides. Times are monotonic ns.
 """
 
 from collections.abc import Iterator
@@ -14,34 +15,39 @@ from profd.daemon.observers.progress import Progress, ProgressObserver
 from profd.events import TrackKind
 
 _SECOND = 10**9
-# A hang's threshold lies between the first of these and the second, or for a name whose ranges
-# are long, between those two multiples of its longest.
+# The lowest and highest threshold that the diagnosis may use for a hang. For a name whose ranges
+# are long, they are instead these factors times its longest range.
 _THRESHOLDS = 5 * _SECOND, 60 * _SECOND
 _FACTORS = 1.5, 10
-_FIRST_LOOK = 5 * _SECOND  # after the earliest threshold; most silences end by themselves
-_LOOK_PERIOD = 20 * _SECOND
-_MARGIN = 3 * _SECOND  # after the latest threshold, for the last look
-_ASLEEP_BELOW = 5  # percent of a core
+
+_FIRST_CHECK_DELAY = 5 * _SECOND  # after the lowest threshold; most silences end by themselves
+_CHECK_PERIOD = 20 * _SECOND  # between the diagnoses of one silence
+_MARGIN = 3 * _SECOND  # between the highest threshold and the last check
+_ASLEEP_BELOW = 5  # percent of a core; a process that uses less counts as asleep
 
 
 class Silence(NamedTuple):
-    since: int
-    first_look: int
-    last_look: int
+    """When a silence began, and between which times it is worth diagnosing."""
 
-    def is_due(self, now: int, looked_at: int) -> bool:
-        if looked_at < self.first_look:
-            return now >= self.first_look
-        return looked_at < self.last_look and now >= min(looked_at + _LOOK_PERIOD, self.last_look)
+    since: int
+    first_check: int
+    last_check: int
+
+    def is_due(self, now: int, checked_at: int) -> bool:
+        if checked_at < self.first_check:
+            return now >= self.first_check
+        return checked_at < self.last_check and now >= min(
+            checked_at + _CHECK_PERIOD, self.last_check
+        )
 
 
 def _silence(since: int, longest: int) -> Silence:
     first, last = (max(t, int(f * longest)) for t, f in zip(_THRESHOLDS, _FACTORS, strict=True))
-    return Silence(since, since + first + _FIRST_LOOK, since + last + _MARGIN)
+    return Silence(since, since + first + _FIRST_CHECK_DELAY, since + last + _MARGIN)
 
 
 def _of_open_ranges(client: Client, progress: Progress) -> Iterator[Silence]:
-    """One for the innermost range of each thread and of each task."""
+    """Yields a silence for the innermost open range of each thread and of each task."""
     ranges = client.open_ranges()
     innermost = {}
     for start, tid, task, track, label in sorted(
@@ -55,8 +61,10 @@ def _of_open_ranges(client: Client, progress: Progress) -> Iterator[Silence]:
 
 @dataclass
 class _Sleep:
+    """Since when a client has been asleep, and how long it may sleep before it is checked."""
+
     since: int
-    patience: int = _THRESHOLDS[1] + _MARGIN
+    timeout: int = _THRESHOLDS[1] + _MARGIN
 
 
 class Silences:
@@ -67,21 +75,23 @@ class Silences:
         self._sleeps: WeakKeyDictionary[Client, _Sleep] = WeakKeyDictionary()
 
     def active_at(self, client: Client, now: int) -> int:
-        """When it last ended a range, or used the CPU. Call it every few seconds."""
+        """Returns when a client last ended a range or used the CPU. Call it every few seconds."""
         sleep = self._sleeps.setdefault(client, _Sleep(now))
         values = client.gauges.values().items()
         is_busy = any(label.name == evidence.CPU and cpu >= _ASLEEP_BELOW for label, cpu in values)
         active_at = now if is_busy else max(self._progress.of(client).last_at, sleep.since)
-        if active_at > sleep.since + sleep.patience:  # it was only idle, as a server often is
-            sleep.patience *= 2
+        if active_at > sleep.since + sleep.timeout:  # it was only idle, as a server often is
+            sleep.timeout *= 2
         sleep.since = active_at
         return active_at
 
     def of(self, client: Client, now: int) -> list[Silence]:
+        """Returns a client's silences. With no range open, it has one for the whole process."""
         progress, asleep_since = self._progress.of(client), self.active_at(client, now)
         if silences := list(_of_open_ranges(client, progress)):
             return silences
-        if progress.last_label and progress.last_label.domain == "NCCL":  # then it may be spinning
+        # A process that waits for NCCL can spin, so its use of the CPU is no sign of progress.
+        if progress.last_label and progress.last_label.domain == "NCCL":
             return [_silence(progress.last_at, 0)]
-        look = asleep_since + self._sleeps[client].patience
-        return [Silence(asleep_since, look, look)]
+        check_at = asleep_since + self._sleeps[client].timeout
+        return [Silence(asleep_since, check_at, check_at)]

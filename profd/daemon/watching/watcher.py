@@ -1,7 +1,7 @@
-"""Decides when each owner gets a look. Times are monotonic ns.
+"""Decides when to diagnose each owner's jobs. Times are monotonic ns.
 
-A quick look follows a death, a silence or a change of pace. Routine ones come as often as their
-share of a core allows.
+A quick diagnosis follows a death, a silence, a stall or a change in step time. Routine ones run as
+often as their share of a core allows. diagnoser.py says what each kind reads.
 """
 
 import contextlib
@@ -20,8 +20,8 @@ from profd.daemon.observers.findings import HANG_OVER_S, Entry, over_at
 from profd.daemon.observers.progress import ProgressObserver
 from profd.daemon.peers import Owner
 from profd.daemon.server.context import Context
+from profd.daemon.watching.diagnoser import QUICK_WINDOW_S, Diagnoser
 from profd.daemon.watching.hook import Hook
-from profd.daemon.watching.looks import QUICK_WINDOW_S, Looks
 from profd.daemon.watching.reporter import Reporter, is_about
 from profd.daemon.watching.silences import Silences
 from profd.daemon.watching.trends import Trends
@@ -31,30 +31,30 @@ from profd.summaries.tables import Tables
 log = logging.getLogger(__name__)
 
 _SECOND = 10**9
-_POLL_S = 1.0
+_POLL_S = 1.0  # between checks of whether a diagnosis is due
 _SILENCE_PERIOD = 5 * _SECOND  # between reads of the clients' open ranges
-_SETTLING = _SECOND  # after a death, in which its victims die too
-_ROUTINE_SHARE = 0.002  # of a core, for all owners together
-_QUICK_SHARE = 0.05  # of a core, for one owner, once it has used up the next
-_QUICK_RESERVE = 60 * _SECOND  # of CPU
-_MAX_QUICK_LOOKS = 4  # at once
-_MAX_TRIES = 3  # of a quick look
-_LAST_LOOK_S = 8  # that a stopping daemon waits; `profctl run` gives it ten
+_SETTLING = _SECOND  # to wait after a death, since other processes of the job may die with it
+_ROUTINE_SHARE = 0.002  # of a core, for the routine diagnoses of all owners together
+_QUICK_RESERVE = 60 * _SECOND  # CPU time that one owner's quick diagnoses may use in a burst
+_QUICK_SHARE = 0.05  # of a core, for one owner's quick diagnoses once that reserve is used up
+_MAX_QUICK_DIAGNOSES = 4  # at the same time
+_MAX_TRIES = 3  # of a quick diagnosis that fails
+_FINISH_TIMEOUT_S = 8  # for a stopping daemon's last diagnosis; `profctl run` kills it after ten
 
 
 @dataclass
 class _Watched:
     """What the watcher keeps for one owner."""
 
-    routine_at: int  # when the last routine look began, or else when its first client came
+    routine_at: int  # when its last routine diagnosis began, or else when its first client came
     trends: Trends = field(default_factory=Trends)
-    died_at: int = 0  # when the last of its processes did
-    flushed_at: int = 0  # when a look last had its file finished
-    wants_look: bool = False
-    wants_flush: bool = False
-    is_in_a_look: bool = False
-    cpu_paid_at: int = 0  # when _QUICK_SHARE will have paid for its quick looks
-    # Findings that may be over: when to look again, or None once that has been done.
+    died_at: int = 0  # when one of its processes last died
+    flushed_at: int = 0  # when its file was last finished for a diagnosis
+    wants_diagnosis: bool = False  # a quick one
+    wants_flush: bool = False  # its file must be finished before that diagnosis
+    is_diagnosing: bool = False  # a quick diagnosis is queued or running
+    cpu_paid_at: int = 0  # when _QUICK_SHARE will have paid for its quick diagnoses so far
+    # Findings that may be over: when to diagnose again, or None once that has been done.
     rechecks: dict[tuple[Entry, float], int | None] = field(default_factory=dict)
 
 
@@ -65,13 +65,13 @@ class Watcher:
         self._context, self._progress, self._findings = context, progress, context.findings
         self._hook = Hook(context.findings, tasks)
         self._reporter = Reporter(context, self._hook)
-        self._looks = Looks(context, progress, self._reporter)
+        self._diagnoser = Diagnoser(context, progress, self._reporter)
         self._silences = Silences(progress)
         self._owners: dict[Owner, _Watched] = {}  # replaced, never changed
         self._summarized: deque[Owner] = deque(maxlen=1024)  # the owners with a new summary
-        self._next_routine: int | None = 0  # None while one runs
+        self._next_routine: int | None = 0  # None while a routine diagnosis runs
         self._next_silences = 0
-        self._turns = anyio.CapacityLimiter(_MAX_QUICK_LOOKS)
+        self._quick_limiter = anyio.CapacityLimiter(_MAX_QUICK_DIAGNOSES)
         self._scope = anyio.CancelScope()
 
     @property
@@ -82,8 +82,8 @@ class Watcher:
     def note_summary(self, trace: Path, tables: Tables) -> None:
         for owner, watched in self._owners.items():
             if self._is_on and owner.folder == trace.parent.name:
-                if watched.trends.is_worth_a_look(tables):
-                    watched.wants_look = True
+                if watched.trends.needs_diagnosis(tables):
+                    watched.wants_diagnosis = True
                 self._summarized.append(owner)
 
     async def run(self) -> None:
@@ -91,30 +91,34 @@ class Watcher:
             async with anyio.create_task_group() as tasks:
                 while True:
                     await anyio.sleep(_POLL_S)
-                    with self._surviving():
+                    with self._catch_errors():
                         if self._is_on and self._context.recorder.recording:
                             self._poll(tasks)
                         for entry in self._findings.end_unless(self._is_running):
                             self._reporter.log(entry)
 
     async def finish(self) -> None:
-        """A private daemon stops with its job, and the hook must still hear of that job's death."""
+        """Stops the watcher.
+
+        A private daemon stops with its job, so it first diagnoses any death in that job, and waits
+        for the `on_finding` command.
+        """
         has_hook = self._is_on and self._context.settings.config.on_finding
         if has_hook and self._context.recorder.storage.is_private:
-            with anyio.move_on_after(_LAST_LOOK_S), self._surviving():
+            with anyio.move_on_after(_FINISH_TIMEOUT_S), self._catch_errors():
                 self._update_owners()
                 for owner, watched in self._owners.items():
-                    while watched.is_in_a_look:
+                    while watched.is_diagnosing:
                         await anyio.sleep(_POLL_S / 20)
                     if watched.died_at > watched.flushed_at:
-                        await self._look_quickly(owner, watched)
+                        await self._run_quick(owner, watched)
                 while self._hook.running:
                     await anyio.sleep(_POLL_S / 20)
         self._scope.cancel()
 
     @contextlib.contextmanager
-    def _surviving(self) -> Iterator[None]:
-        """Whatever goes wrong in the watcher, the daemon must go on recording."""
+    def _catch_errors(self) -> Iterator[None]:
+        """Reports any exception in `status` and suppresses it, so that recording goes on."""
         try:
             yield
         except Exception as error:
@@ -130,7 +134,7 @@ class Watcher:
         return self._is_on and any(is_about(entry, each) for each in clients)
 
     def _update_owners(self) -> defaultdict[Owner, list[Client]]:
-        """Returns each one's live clients."""
+        """Watches the owners with a live client or a recent death. Returns their live clients."""
         now, clients = time.monotonic_ns(), defaultdict(list)
         for client in self._context.registry.clients:
             if client.ended_at is None:
@@ -147,25 +151,25 @@ class Watcher:
         if reads_silences := now >= self._next_silences:
             self._next_silences = now + _SILENCE_PERIOD
         for owner, watched in self._owners.items():
-            # A stream of deaths never settles, and must not put the look off for ever.
+            # A stream of deaths never settles, and must not delay the diagnosis for ever.
             has_settled = now - watched.died_at > _SETTLING or watched.wants_flush
-            if reads_silences and not watched.is_in_a_look:
+            if reads_silences and not watched.is_diagnosing:
                 self._note_silences(owner, watched, clients[owner], now)
             if watched.died_at > watched.flushed_at:
                 watched.wants_flush = True
-                watched.wants_look |= has_settled
+                watched.wants_diagnosis |= has_settled
             is_affordable = watched.cpu_paid_at - now < _QUICK_RESERVE / _QUICK_SHARE
-            if watched.wants_look and is_affordable and not watched.is_in_a_look:
-                watched.is_in_a_look = True
-                tasks.start_soon(self._look_quickly, owner, watched)
+            if watched.wants_diagnosis and is_affordable and not watched.is_diagnosing:
+                watched.is_diagnosing = True
+                tasks.start_soon(self._run_quick, owner, watched)
         if owner_due := self._due_for_routine(clients, now):
             self._owners[owner_due].routine_at, self._next_routine = now, None
-            tasks.start_soon(self._look_routinely, owner_due)
+            tasks.start_soon(self._run_routine, owner_due)
 
     def _note_silences(
         self, owner: Owner, watched: _Watched, clients: list[Client], now: int
     ) -> None:
-        """Asks for a look if a hang may have begun, or a finding may have ended."""
+        """Asks for a diagnosis if a hang may have begun, or a finding may have ended."""
         ongoing = [each for each in self._findings.entries(owner) if each.is_ongoing]
         to_monotonic = now - time.time_ns()
         found_at = {e: e.reported_at * _SECOND + to_monotonic for e in ongoing if e.check == "hang"}
@@ -189,48 +193,52 @@ class Watcher:
             if at and at <= now:
                 is_due, watched.rechecks[key] = True, None
         if is_due:
-            watched.wants_look = watched.wants_flush = True
+            watched.wants_diagnosis = watched.wants_flush = True
 
-    async def _look_quickly(self, owner: Owner, watched: _Watched) -> None:
+    async def _run_quick(self, owner: Owner, watched: _Watched) -> None:
         context = self._context
-        async with self._turns:
+        async with self._quick_limiter:
             if watched.wants_flush:  # a file gets the ranges that are open only when it is finished
                 watched.flushed_at, watched.wants_flush = time.monotonic_ns(), False
-                with self._surviving(), contextlib.suppress(Error):  # `status` shows a full disk
+                with self._catch_errors(), contextlib.suppress(Error):  # `status` shows a full disk
                     await context.runner.call_and_publish(context.recorder.dump, owner)
-            watched.wants_look = False
+            watched.wants_diagnosis = False
             for _ in range(_MAX_TRIES):  # what killed the job may kill the diagnosis too
-                cpu = await self._look(owner, is_quick=True)
+                cpu = await self._diagnose(owner, is_quick=True)
                 paid_at = max(watched.cpu_paid_at, time.monotonic_ns())
                 watched.cpu_paid_at = paid_at + int(cpu / _QUICK_SHARE)
                 if not self._findings.problem:
                     break
                 await anyio.sleep(_POLL_S)
-        watched.is_in_a_look = False
+        watched.is_diagnosing = False
 
     def _due_for_routine(self, clients: dict[Owner, list[Client]], now: int) -> Owner | None:
-        """It has a new summary, and has done something since its last look."""
+        """Returns the owner to diagnose next, if the budget allows a routine diagnosis now.
+
+        Of those that have a new summary and have been active since their last routine diagnosis,
+        it is the one that has waited longest.
+        """
         summarized = {self._summarized.popleft() for _ in range(len(self._summarized))}
         if self._next_routine is None or now < self._next_routine:
             return None
-        least = 0.75 * self._context.settings.config.dump_period * _SECOND
+        min_interval = 0.75 * self._context.settings.config.dump_period * _SECOND
         due = {
             owner: watched.routine_at
             for owner, watched in self._owners.items()
-            if owner in summarized and now - watched.routine_at >= least
+            if owner in summarized and now - watched.routine_at >= min_interval
             if any(self._silences.active_at(c, now) > watched.routine_at for c in clients[owner])
         }
         return min(due, key=due.__getitem__, default=None)
 
-    async def _look_routinely(self, owner: Owner) -> None:
-        cpu = await self._look(owner, is_quick=False)
+    async def _run_routine(self, owner: Owner) -> None:
+        cpu = await self._diagnose(owner, is_quick=False)
         self._next_routine = time.monotonic_ns() + int(cpu / _ROUTINE_SHARE)
 
-    async def _look(self, owner: Owner, is_quick: bool) -> float:
-        """Returns the CPU that it took, or if it failed, its wall time."""
+    async def _diagnose(self, owner: Owner, is_quick: bool) -> float:
+        """Runs a diagnosis, and returns its CPU time in ns, or its wall time if it failed."""
         began = time.monotonic_ns()
-        with self._surviving():
-            cpu_s = await self._looks.look(owner, is_quick)
+        with self._catch_errors():
+            cpu_s = await self._diagnoser.diagnose(owner, is_quick)
             self._findings.problem = None
             return cpu_s * _SECOND
         return time.monotonic_ns() - began

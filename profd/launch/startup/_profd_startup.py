@@ -109,7 +109,7 @@ def _instrument_if_possible(integration: str) -> None:
             _load_launchers_profd()
         __import__("profd.integrations." + integration, fromlist=["instrument"]).instrument()
     except Exception:
-        pass  # this Python has no profd that can, and nobody asked for it
+        pass  # no flag asked for this integration, so its absence is not worth a warning
 
 
 class _ImportHook:
@@ -160,7 +160,7 @@ def start() -> None:
             sys.meta_path.insert(0, _ImportHook(name, _instrument_server))
     sys.meta_path.insert(0, _ImportHook("jax", _instrument_if_possible))
     _connect()
-    if "profd" in sys.modules:  # these are not worth lending profd to a Python that lacks it
+    if "profd" in sys.modules:  # profctl's own profd is not loaded just for these integrations
         for name in "multiprocessing", "threading":
             _when_imported(name, _instrument_if_possible)
         for name in "asyncio", "uvloop":

@@ -78,7 +78,7 @@ class Schedule:
         self.due = now + self.interval * dither
 
     def _review_ebpf(self, now: float, share: float) -> None:
-        """eBPF may have what the polls do not want, and half of the share in any case."""
+        """Sets eBPF's rate to fit what polls leave of the share, or half of it if that is more."""
         used = self._charged_for_ebpf / (now - self._reviewed_at)
         self._ebpf_cost = used / self.ebpf_rate
         self._charged_for_ebpf, self._reviewed_at = 0, now

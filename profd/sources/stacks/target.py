@@ -295,7 +295,7 @@ class SamplingTarget:
         for tid, ledger in self._ledgers.items():
             if is_urgent or ledger.is_worth_settling:
                 switches = self.inspector.threads.switches(tid) if ledger.has_run else None
-                is_helper = tid in self._helpers  # which is polled too rarely to owe little
+                is_helper = tid in self._helpers  # these are polled rarely, so they may owe more
                 max_owed = _MAX_OWED_NS if is_helper else self._max_owed
                 self._add_samples(tid, ledger.settle(switches, max_owed))
                 if ledger.has_brief_waits and not is_helper:

@@ -28,7 +28,7 @@ _DISCARD_BUDGET = 1 << 24  # bytes of trace that are skipped at a time
 _MAX_NEW_LOSSES = 2**48  # a count that has risen by more must have been overwritten
 
 
-@lru_cache(maxsize=16)  # a program's forks all have the same
+@lru_cache(maxsize=16)  # a program's forks all have the same description
 def _strings(block: bytes) -> tuple[str, ...]:
     return tuple(text.decode(errors="replace") for text in block.rstrip(b"\0").split(b"\0"))
 

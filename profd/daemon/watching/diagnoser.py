@@ -1,6 +1,7 @@
-"""One look: has a child process diagnose an owner's finished files, and reports what is new.
+"""Has a child process diagnose an owner's finished files, and reports what is new.
 
-A *quick* look reads the last few minutes. A *routine* one reads the whole life of the running jobs.
+A *quick* diagnosis reads the last few minutes. A *routine* one reads everything since the running
+jobs began.
 """
 
 import json
@@ -11,7 +12,7 @@ import time
 import anyio
 
 from profd.daemon.ingest.client import Client
-from profd.daemon.observers.findings import Look, Row
+from profd.daemon.observers.findings import Coverage, Row, is_about_process
 from profd.daemon.observers.progress import ProgressObserver
 from profd.daemon.peers import Owner
 from profd.daemon.server.context import Context
@@ -20,23 +21,27 @@ from profd.daemon.watching.reporter import Reporter
 from profd.errors import Error
 from profd.trace import folder
 
-QUICK_WINDOW_S = 900
-_MAX_QUICK_FILES = 200
-_MAX_WINDOW_S = 86400
+QUICK_WINDOW_S = 900  # how far back a quick diagnosis reads
+_MAX_QUICK_FILES = 200  # the newest in that window; a short dump_period makes many more
+_MAX_WINDOW_S = 86400  # how far back a routine diagnosis reads, at most
+
+# The child process is killed after these times.
 _QUICK_TIME_LIMIT_S = 120
 _ROUTINE_TIME_LIMIT_S = 600
-_SCRATCH = ".watcher-"  # in the daemon's folder, since the service cannot write to /tmp
+
+# The prefix of a scratch folder. It is in the daemon's, since the service cannot write to /tmp.
+_SCRATCH = ".watcher-"
 
 
-class Looks:
-    """Owned by the event loop. An owner may have one look of each kind at a time."""
+class Diagnoser:
+    """Owned by the event loop. An owner may have one diagnosis of each kind at a time."""
 
     def __init__(self, context: Context, progress: ProgressObserver, reporter: Reporter) -> None:
         self._context, self._progress, self._reporter = context, progress, reporter
         self._storage = context.recorder.storage
 
-    async def look(self, owner: Owner, is_quick: bool) -> float:
-        """Returns the seconds of CPU that it took. Raises Error."""
+    async def diagnose(self, owner: Owner, is_quick: bool) -> float:
+        """Runs one diagnosis, and returns the CPU seconds that it took. Raises Error."""
         context = self._context
         await anyio.to_thread.run_sync(self._storage.summarizer.wait, True)
         await context.runner.call(context.recorder.do_housekeeping)
@@ -46,11 +51,11 @@ class Looks:
         paths = self._files(owner, time.time() - QUICK_WINDOW_S if is_quick else jobs_began)
         if not (paths := paths[-_MAX_QUICK_FILES:] if is_quick else paths):
             return 0
-        reply = await self._diagnose(owner, paths, is_quick)
+        reply = await self._run_child(owner, paths, is_quick)
         since, until = folder.span_of(paths[0])[0], folder.span_of(paths[-1])[1]
-        look = Look(since if is_quick and since > jobs_began else 0, until, is_quick)
+        coverage = Coverage(since if is_quick and since > jobs_began else 0, until, is_quick)
         rows = [row for row in reply["findings"] if self._is_current(owner, row)]
-        news = context.findings.update(owner, rows, look)
+        news = context.findings.update(owner, rows, coverage)
         await self._reporter.report(news, context.settings.config)
         return float(reply["cpu_s"])
 
@@ -59,13 +64,13 @@ class Looks:
         return [each for each in clients if each.owner == owner and each.ended_at is None]
 
     def _files(self, owner: Owner, since: float) -> list[str]:
-        """Returns the traces and summaries from then on, by their end."""
+        """Returns the traces and summaries that end at `since` or later, ordered by their ends."""
         earliest = folder.format_time(int(since * 1e9))
         files = self._storage.traces_of(owner) + self._storage.summaries_of(owner)
         ends = sorted((folder.end_of(each.path.name), str(each.path)) for each in files)
         return [path for end, path in ends if end >= earliest]
 
-    async def _diagnose(self, owner: Owner, paths: list[str], is_quick: bool) -> Row:
+    async def _run_child(self, owner: Owner, paths: list[str], is_quick: bool) -> Row:
         scratch = self._storage.path / f"{_SCRATCH}{owner.folder}-{is_quick:d}"
         reply, limit = scratch / "reply", _QUICK_TIME_LIMIT_S if is_quick else _ROUTINE_TIME_LIMIT_S
         try:
@@ -83,14 +88,14 @@ class Looks:
                 await anyio.to_thread.run_sync(shutil.rmtree, scratch, True)
 
     def _is_current(self, owner: Owner, row: Row) -> bool:
-        """The files also have jobs that ended earlier, perhaps under another daemon."""
+        """Whether a finding is about a running job, or a death that this daemon saw.
+
+        The files also hold jobs that ended earlier, perhaps under another daemon.
+        """
         facts = row["evidence"]
         processes = [each.process for each in self._clients(owner)]
         if row["check"] == "crash":
             processes += (d.process for d in self._progress.deaths.copy() if d.owner == owner)
         if facts["pid"] is None:  # it is about a GPU or the host
             return bool(processes)
-        return any(
-            each.job == facts["job"] if facts["job"] else each.pid == facts["pid"]
-            for each in processes
-        )
+        return any(is_about_process(facts, each) for each in processes)
