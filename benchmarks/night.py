@@ -132,5 +132,6 @@ def measure(host):
         assert found == [("slow_step", slow_step)]
         assert json.loads(findings)[0]["evidence"]["range"] == "wait for data"
         run(f"report on {hours:g} h", "report", "-o", host.root / "report.html", limits=(10, 1000))
+        show("  its size", (host.root / "report.html").stat().st_size / 1e6, "MB", at_most=5)
     run("advise --last 30m, which cuts a trace", "advise", "--last", "30m", limits=(10, 1000))
     _show_sizes(owner_folder)

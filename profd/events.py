@@ -113,6 +113,8 @@ class Vanished(Enum):
 
 # A process that ends by one of these signals was told to stop, and did not fail by itself.
 ASKED_TO_END = (signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGPIPE)
+# One that ends by one of these crashed.
+CRASH_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 
 
 class Exit(msgspec.Struct, frozen=True, omit_defaults=True):

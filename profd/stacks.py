@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python3[.\dt]*/|^<(?!string>|stdin>)")
 
+MAX_SAMPLE_NS = 11 * 10**9  # a sample stands for up to this long before it was taken
+
 
 def _digest(text: str) -> str:
     return blake2b(text.encode(), digest_size=7).hexdigest()

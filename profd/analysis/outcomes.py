@@ -5,13 +5,12 @@ import signal
 from collections import defaultdict
 from enum import Enum
 
-from profd.events import Exit, Vanished
+from profd.events import CRASH_SIGNALS, Exit, Vanished
 from profd.trace.abandoned import is_abandoned
 from profd.trace.catalog import Catalog
 
 _MAX_SHUTDOWN_NS = 120 * 10**9  # from the death that ends a job, to the end of its launcher
 _SAME_TIME_NS = 10**9  # the daemon can notice two exits this much out of order
-_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT}
 # The codes with which shells and launchers report that something was told to end.
 _CODES_OF_KILLS = {128 + each for each in (signal.SIGINT, signal.SIGKILL, signal.SIGTERM)}
 _ERRORS_OF_KILLS = {"KeyboardInterrupt", "SignalException"}  # the second is torchrun's
@@ -32,7 +31,7 @@ def outcome_of(exit: Exit | None) -> Outcome:
     if exit.vanished:
         return Outcome.VANISHED
     if exit.signal:
-        return Outcome.FAILED if exit.signal in _FAULTS else Outcome.KILLED
+        return Outcome.FAILED if exit.signal in CRASH_SIGNALS else Outcome.KILLED
     if exit.is_abrupt or exit.code in _CODES_OF_KILLS or exit.error in _ERRORS_OF_KILLS:
         return Outcome.KILLED
     return Outcome.FAILED if exit.code else Outcome.FINISHED

@@ -30,9 +30,8 @@ def _save(daemon: control.Daemon, paths: list[str], output: Path) -> None:
     from profd.trace.catalog import Selection
 
     if len(paths) > 1 or paths[0].endswith(".gz") != (output.suffix == ".gz"):
-        export.write(
-            SummaryCatalog(inputs.through(daemon, paths, required=True), Selection()), output
-        )
+        catalog = SummaryCatalog(inputs.through(daemon, paths, required=True), Selection())
+        export.write(catalog, output, with_source=True)
         return
     temporary = output.with_name(f".{output.name}.copy")
     try:

@@ -9,7 +9,7 @@ from profd.diagnosis.job import Job
 from profd.diagnosis.lines import Place
 from profd.diagnosis.waits import is_idle_worker
 from profd.diagnosis.wording import NO_LINE, SECOND, took
-from profd.events import ASKED_TO_END
+from profd.events import ASKED_TO_END, CRASH_SIGNALS
 from profd.gpu_names import Work
 from profd.stacks import Frame, Stack
 from profd.summaries.building.marks import EXCEPTION, EXITED, FATAL_SIGNAL, NO_MEMORY
@@ -17,7 +17,6 @@ from profd.summaries.reading.processes import Mark, ProcessSummary, Span
 from profd.units import about_size
 
 BY_WATCHDOG = "was aborted, as by PyTorch's watchdog when a collective times out"
-_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 _NEAR_LIMIT = 0.9  # a cgroup whose peak is below this share of its limit did not cause the kill
 _MIN_TIMEOUT = 5 * SECOND  # of a collective
 _MIN_TIMEOUT_BY_NVTX = 60 * SECOND
@@ -64,7 +63,7 @@ def _by_signal(number: int) -> tuple[str, str]:
             "profd saw no sign of the out-of-memory killer. See the scheduler's log: it sends this "
             "at a limit, or to a job that is slow to end."
         )
-    if number in _FAULTS:
+    if number in CRASH_SIGNALS:
         return f"crashed with {name}", (
             "The fault is in native code. For its native stack, run it under gdb, or open its core."
         )
@@ -201,6 +200,6 @@ def death_of(job: Job, pid: int, even_if_handled: bool = False) -> Death | None:
     at = exited.at if exited else end
     facts = {"signal": number, "code": code, **(exited.args if exited else {})}
     fatal = process.marks.get(FATAL_SIGNAL)
-    if fatal and fatal.stack and number in _FAULTS:
+    if fatal and fatal.stack and number in CRASH_SIGNALS:
         return Death(pid, at, how, advice, spans, fatal.stack, None, facts)
     return Death(pid, at, how, advice, spans, seen and seen.stack, seen and seen.at, facts)

@@ -15,11 +15,12 @@ import subprocess
 import sys
 import time
 
+from profd import memfd
+
 TIME_LIMIT_S = 30
 _MAX_QUOTED = 300  # bytes of the command's stderr
 _READ_SIZE = 65536
 _POLL_S = 0.05
-_MFD_CLOEXEC = 1
 _PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITY_VERSION = 0x20080522  # version 3, with two words for each of three sets
 
@@ -34,18 +35,10 @@ def _drop_capabilities() -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def _memory_file() -> int:
-    """Creates a memfd through libc, since not every build of Python has os.memfd_create."""
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"finding", _MFD_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
-
-
 def run(folder: str, command: list[str], finding: bytes, time_limit: float) -> str | None:
     """Runs the command with the finding on its stdin. Returns how it failed, if it did."""
     # Unlike a pipe, a file cannot block us if the command never reads its input.
-    with open(_memory_file(), "w+b") as given:
+    with open(memfd.create(b"finding"), "w+b") as given:
         given.write(finding)
         given.seek(0)
         try:

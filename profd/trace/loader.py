@@ -10,14 +10,13 @@ import duckdb
 import numpy as np
 
 from profd.errors import Error
-from profd.stacks import Stack
+from profd.stacks import MAX_SAMPLE_NS, Stack
 from profd.trace import format, schema
 from profd.trace.catalog import TraceFile
 from profd.trace.code_table import CodeTableReader
 from profd.trace.database import NoRoomError, open_database
 
 PHASES = "XbiCPM"  # every value of the column `ph`
-_MAX_SAMPLE_NS = 11 * 10**9  # a sample stands for up to this long before it was taken
 
 # The columns of the table `current`. Times are ns of wall time.
 COLUMNS = """
@@ -149,7 +148,7 @@ class Loader:
                 events = code.extract(text if index else text.partition(b"\n")[2])
                 if not window or _has_events_in(window, manifest, file):
                     lines.write(_without_commas(events))
-                elif _has_events_in((window[0], window[1] + _MAX_SAMPLE_NS), manifest, file):
+                elif _has_events_in((window[0], window[1] + MAX_SAMPLE_NS), manifest, file):
                     lines.write(_without_commas([*schema.SAMPLE_LINE.findall(text), b"\n"]))
                 found.add(manifest)
         if is_damaged or found.span()[1] < file.manifest.span()[1]:

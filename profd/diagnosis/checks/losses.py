@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from profd.diagnosis.job import Finding, Job
 from profd.diagnosis.lines import Place, evidence_of
-from profd.diagnosis.wording import NO_LINE, SECOND, and_others, quoted, when
+from profd.diagnosis.wording import NO_LINE, and_others, quoted, when
 from profd.events import Loss, Vanished
+from profd.stacks import MAX_SAMPLE_NS
 from profd.summaries.building.marks import EXCEPTION, EXITED
 from profd.summaries.reading.processes import ProcessSummary
 from profd.text import count
 from profd.trace.abandoned import is_abandoned
 
-_LONGEST_SAMPLE = 11 * SECOND
 _QUEUED_AT_EXIT = 1024  # ranges: about what a GPU's launch queue can hold
 
 
@@ -41,7 +41,7 @@ def _why_vanished(job: Job, pid: int, process: ProcessSummary) -> str | None:
         is_cut_off = exit.vanished is Vanished.DAEMON_KILLED
     else:
         file, last = catalog.last_files[pid], catalog.presence[pid].last
-        was_there = file.span()[1] - last < _LONGEST_SAMPLE and last < catalog.selection.until
+        was_there = file.span()[1] - last < MAX_SAMPLE_NS and last < catalog.selection.until
         is_cut_off = (
             is_abandoned(file) and was_there and not process.marks.keys() & {EXITED, EXCEPTION}
         )

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from profd import memfd
 from profd.daemon.ingest.shared_memory import layout
 from profd.daemon.ingest.shared_memory.layout import Word
 from profd.trace.format import Cursor
@@ -64,17 +65,11 @@ class Copied(NamedTuple):
 @cache
 def memfd_device() -> int:
     """Returns the st_dev that every ordinary memfd has."""
-    descriptor = os.memfd_create("probe") if hasattr(os, "memfd_create") else _memfd_by_libc()
+    descriptor = memfd.create(b"probe")
     try:
         return os.fstat(descriptor).st_dev
     finally:
         os.close(descriptor)
-
-
-def _memfd_by_libc() -> int:
-    import ctypes
-
-    return int(ctypes.CDLL(None).memfd_create(b"probe", 0))
 
 
 def _order_memory_accesses() -> None:
