@@ -1,7 +1,7 @@
 """Builds manylinux wheels into dist/. `make wheels` runs it, with the tools that it needs.
 
 Each Python's wheel also gets the extension modules of all the others. So one installation, as by
-pipx, can lend profd to a training environment of any of those versions.
+pipx, can record a training environment of any of those versions.
 """
 
 import os
@@ -26,13 +26,15 @@ def run(*command: object, **variables: str) -> None:
 def python_of(version: str) -> Path:
     python = PYTHONS / version / "bin/python"
     if not python.exists():
-        create = "micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge"
-        run(*create, "--prefix", PYTHONS / version, f"python={version}", "pip")
+        create = "micromamba", "create", "--quiet", "--yes", "--override-channels"
+        packages = "--channel", "conda-forge", f"python={version}", "pip"
+        run(*create, "--prefix", PYTHONS / version, *packages)
     return python
 
 
 def build_and_unpack(version: str, folder: Path) -> Path:
-    """Zig's compiler links against an old glibc, whichever this machine has."""
+    """Builds one Python's wheel, and returns the folder that it is unpacked in."""
+    # Zig's compiler can link against an older glibc than this machine has.
     target = f"{platform.machine()}-linux-gnu.{GLIBC}"
     compiler = shlex.join([sys.executable, "-m", "ziglang", "cc", "-target", target])
     pip = python_of(version), "-m", "pip", "wheel", "--quiet", "--no-deps"
@@ -54,6 +56,8 @@ def main() -> None:
                 if own_tree != tree:
                     shutil.copy(path, tree / path.relative_to(own_tree))
             run(sys.executable, "-m", "wheel", "pack", "--dest-dir", scratch, tree)
+        for old in (CHECKOUT / "dist").glob("profd-*.whl"):
+            old.unlink()
         repair = sys.executable, "-m", "auditwheel", "repair", "--only-plat", "--plat", policy
         tools = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # for patchelf
         run(*repair, "--wheel-dir", CHECKOUT / "dist", *scratch.glob("*.whl"), PATH=tools)

@@ -59,11 +59,15 @@ class Rate(NamedTuple):
     per_second: float  # of training, in one process
     is_inferred: bool  # from the shapes of the model's inputs
 
-    def __str__(self) -> str:
+    @property
+    def amount(self) -> str:
         prefix, size = next(((p, s) for p, s in _PREFIXES.items() if self.per_second >= s), ("", 1))
         number = self.per_second / size
         digits = f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
-        return f"{digits}{prefix} {self.unit}/s" + " (inferred from shapes)" * self.is_inferred
+        return f"{digits}{prefix} {self.unit}/s"
+
+    def __str__(self) -> str:
+        return self.amount + " (inferred from shapes)" * self.is_inferred
 
 
 class Pace(NamedTuple):

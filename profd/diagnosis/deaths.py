@@ -104,7 +104,7 @@ def _left_by_the_last_error(process: ProcessSummary, tid: int, error: object = N
 
 def _workers_traceback(job: Job, message: str) -> Stack | None:
     found = _TRACEBACK_FRAME.findall(message.partition(_TRACEBACK)[2])
-    frames = [Frame(name, file, int(line), job.source_of(file)) for file, line, name in found]
+    frames = [Frame(name, file, int(line), job.sources.get(file)) for file, line, name in found]
     return Stack(frames) if frames else None
 
 

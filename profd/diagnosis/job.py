@@ -200,9 +200,14 @@ class Job:
         level = self.summary.levels.get((pid or 0, counter))
         return level.last if level else None
 
-    def source_of(self, file: str) -> Source | None:
-        frames = (frame for each in self.summary.samples for frame in each.stack.frames)
-        return next((each.source for each in frames if each.file == file and each.source), None)
+    @cached_property
+    def sources(self) -> dict[str, Source]:
+        """The files that this job ran, by path. Another job may have run other versions of them."""
+        stacks = [each.stack for each in self.summary.samples if each.group == self.group]
+        for _, process in self.processes:
+            stacks += (mark.stack for mark in process.marks.values() if mark.stack)
+        frames = (frame for stack in stacks for frame in stack.frames)
+        return {frame.file: frame.source for frame in frames if frame.source}
 
     def samples_of(self, pid: int) -> Summary:
         """All of one process's samples, by thread, from the summaries."""

@@ -44,7 +44,9 @@ def lines_of(stack: Stack) -> list[Frame]:
 
 
 def at_line(frame: Frame) -> str:
-    text = frame.text[:_MAX_SOURCE_LENGTH]
+    text = frame.text
+    if len(text) > _MAX_SOURCE_LENGTH:
+        text = text[:_MAX_SOURCE_LENGTH] + "…"
     return f"{frame}: {text}" if text else str(frame)
 
 

@@ -246,7 +246,7 @@ def dead_thread(job: Job, pid: int, tid: int) -> Cause | None:
     if process.last_range and mark.at < process.last_range.stop - _MAX_QUEUED:
         return None
     function, file, line = (str(mark.args.get(key)) for key in ("function", "file", "line"))
-    frame = Frame(function, file, int(line) if line.isdecimal() else None, job.source_of(file))
+    frame = Frame(function, file, int(line) if line.isdecimal() else None, job.sources.get(file))
     error = ": ".join(str(text) for key in ("error", "message") if (text := mark.args.get(key)))
     return Cause(
         f" It waits in {Place.of(seen.stack)}, but at {when(mark.at)} a thread had ended with "

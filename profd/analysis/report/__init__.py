@@ -34,8 +34,8 @@ from profd.trace.format import VERSION
 from profd.units import about_duration
 
 # These limits keep the page under 5 MB.
-_MAX_JOBS = 5  # that get a section; those with findings come first, and then the longest
-_MAX_LISTED_JOBS = 200  # in the index
+_MAX_JOBS = 5  # jobs that get a section: first those with findings, and then the longest
+_MAX_LISTED_JOBS = 200  # rows in the index
 _MAX_KERNELS = 100  # rows in their table
 _MAX_SCOPES = 1500  # rows in all the jobs' tables of ranges
 _MAX_FLAMES = 20_000  # boxes in all their flame graphs
@@ -121,8 +121,11 @@ def render(engine: QueryEngine) -> str:
     }
     chosen = by_interest[:_MAX_JOBS]
     sections = [_section(j, overviews[j.group], findings[j.group], len(chosen)) for j in chosen]
-    shows_hosts = jobs and (findings[None] or not programs)  # they are the last of the jobs
-    host_timeline = timeline.timeline_of(jobs[-1], findings[None], []) if shows_hosts else None
+    hosts = next((job for job in jobs if job.group is None), None)
+    host_timeline = None
+    if hosts and (findings[None] or not programs):
+        host_timeline = timeline.timeline_of(hosts, findings[None], [])
+    kernels, more_kernels = stats.stats(engine, stats.Request("kernel", limit=_MAX_KERNELS))
     return _template().render(
         version=VERSION,
         nonce=secrets.token_hex(16),
@@ -133,6 +136,7 @@ def render(engine: QueryEngine) -> str:
         host_findings=findings[None],
         host_timeline=host_timeline,
         gpus=stats.stats(engine, stats.Request("gpu"))[0],
-        kernels=stats.stats(engine, stats.Request("kernel", limit=_MAX_KERNELS))[0],
+        kernels=kernels,
+        more_kernels=more_kernels,
         listings=code.listings(summary),
     )

@@ -15,8 +15,9 @@ _MIN_FLAME_SHARE = 0.0002  # of the time at work or idle; even a zoom would hard
 _MAX_NAME_LENGTH = 120  # characters of a box's name
 _AT_WORK = "threads at work"
 _IDLE = "idle threads"
-_MAX_FILES = 20  # whose source is listed
-_MAX_LINES = 60  # of one file that took time; those with the most are listed
+MAX_LINE_LENGTH = 300  # characters of a line of source
+_MAX_FILES = 20  # source files that are listed
+_MAX_LINES = 60  # timed lines that are listed for each file, the longest first
 _CONTEXT_LINES = 3  # before and after each line that took time
 
 # The name, count and ms of the ranges that begin on a line, by its source's id and its number.
@@ -56,24 +57,26 @@ class Listing(NamedTuple):
 def _is_plumbing(frame: Frame) -> bool:
     """Whether it would only clutter a flame graph: an import, or profd's wrapper of a call."""
     is_wrapper = frame.is_in_integration and frame.file_name == "patching.py"
-    return is_wrapper or frame.file.startswith("<frozen importlib")
+    is_import = frame.file.startswith("<frozen importlib") or frame.file_name == "_profd_startup.py"
+    return is_wrapper or is_import
 
 
-def _flame(name: str, call: _Call, least: float) -> Flame:
+def _flame(name: str, call: _Call, min_time: float) -> Flame:
     callees = sorted(call.callees.items(), key=lambda item: -item[1].time)
     return Flame(
         printable(name[:_MAX_NAME_LENGTH]),
         round(call.time / 1e6, 3),
         round(100 * call.running / max(call.time, 1)),
-        [_flame(*each, least) for each in callees if each[1].time >= least],
+        [_flame(*each, min_time) for each in callees if each[1].time >= min_time],
     )
 
 
 def _pruned(name: str, call: _Call, max_boxes: int) -> Flame:
     times, pending = [], [call]
     while pending:
-        times.append(pending[-1].time)
-        pending += pending.pop().callees.values()
+        current = pending.pop()
+        times.append(current.time)
+        pending += current.callees.values()
     too_small = sorted(times)[-max_boxes] + 1 if len(times) > max_boxes else 0
     return _flame(name, call, max(too_small, _MIN_FLAME_SHARE * call.time))
 
@@ -109,14 +112,14 @@ def _lines(
     for number in sorted(near.intersection(range(1, len(texts) + 1))):
         if not parts or parts[-1][-1].number != number - 1:
             parts.append([])
-        weight, text = weights[number], texts[number - 1][:300].expandtabs(4).rstrip()
+        weight, text = weights[number], texts[number - 1][:MAX_LINE_LENGTH].expandtabs(4).rstrip()
         here = sorted(ranges[source.id, number], key=lambda each: -each[2])
         parts[-1].append(Line(number, text, weight / 1e6 or None, weight / max_weight, here))
     return parts
 
 
 def listings(summary: Summary) -> list[Listing]:
-    """The source lines that have samples or ranges. A line's time includes that of its callees.
+    """Lists the source lines that have samples or ranges. A line's time includes its callees'.
 
     A file is listed once, however many processes ran it, under whichever paths.
     """
@@ -137,8 +140,9 @@ def listings(summary: Summary) -> list[Listing]:
             ranges[site.source.id, site.line].append((name.name, timing.count, timing.total / 1e6))
 
     versions: defaultdict[str, list[Source]] = defaultdict(list)  # by path, the longest run first
-    for id in sorted(times, key=lambda id: -max(times[id].values())):
-        versions[files[id][0]].append(files[id][1])
+    for source_id in sorted(times, key=lambda each: -max(times[each].values())):
+        file, source = files[source_id]
+        versions[file].append(source)
     max_weight = max((max(each.values()) for each in times.values()), default=0) or 1
     return [
         Listing(file, _lines(source, times[source.id], ranges, max_weight), bool(others))

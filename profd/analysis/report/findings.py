@@ -5,17 +5,16 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from profd.analysis.report.code import MAX_LINE_LENGTH
 from profd.diagnosis.account import ALL_PHASES
 from profd.diagnosis.job import Compared, Finding, Job
 from profd.diagnosis.wording import SECOND
 from profd.stacks import Source
 from profd.summaries.reading.query import Group
-from profd.summaries.reading.summary import Summary
 from profd.summaries.tables import NOT_TRAINING, PHASES
 
 STACKED = [each for each in ALL_PHASES if each in PHASES]  # the order in which a step is drawn
 _CONTEXT_LINES = 2  # before and after a finding's line
-_MAX_LINE_LENGTH = 300  # characters
 # Code between backticks, or a command that ends the text.
 _CODE = re.compile(r"`([^`]*)`|(?<=: )(profctl .*)$")
 _TITLES = {"cpu_starved": "Starved of CPU", "gpu_idle": "GPU idle"}
@@ -86,16 +85,8 @@ def _bar(side: Compared) -> Bar:
     return Bar(side.label, time / 1e6, [(name, ns / 1e6) for name, ns in parts.items() if ns > 0])
 
 
-def _sources(summary: Summary) -> dict[str, Source]:
-    stacks = [each.stack for each in summary.samples]
-    for process in summary.processes.values():
-        stacks += (mark.stack for mark in process.marks.values() if mark.stack)
-    frames = [*summary.call_sites.values(), *(each for stack in stacks for each in stack.frames)]
-    return {frame.file: frame.source for frame in frames if frame.source}
-
-
 def _excerpt(where: str, sources: dict[str, Source]) -> Excerpt | None:
-    """The source around the first line that `where` names."""
+    """Returns the source around the first line that `where` names."""
     matches = ((re.search(rf"\({re.escape(file)}:(\d+)\)", where), file) for file in sources)
     found = [(match.start(), file, int(match[1])) for match, file in matches if match]
     if not found:
@@ -103,14 +94,13 @@ def _excerpt(where: str, sources: dict[str, Source]) -> Excerpt | None:
     _, file, line = min(found)
     texts = sources[file].text.removesuffix("\n").split("\n")
     near = range(max(line - _CONTEXT_LINES, 1), min(line + _CONTEXT_LINES, len(texts)) + 1)
-    return Excerpt(file, line, [(n, texts[n - 1][:_MAX_LINE_LENGTH].expandtabs(4)) for n in near])
+    return Excerpt(file, line, [(n, texts[n - 1][:MAX_LINE_LENGTH].expandtabs(4)) for n in near])
 
 
 def shown_findings(jobs: list[Job], findings: list[Finding]) -> dict[Group, list[ShownFinding]]:
-    """By their job's group, which is None for those about hosts and GPUs."""
+    """Returns the findings by their job's group, which is None for hosts and GPUs."""
     shown: defaultdict[Group, list[ShownFinding]] = defaultdict(list)
     by_group = {job.group: job for job in jobs}
-    sources = _sources(jobs[0].summary) if findings else {}
     for finding in findings:
         job, own = by_group[finding.group], shown[finding.group]
         own.append(
@@ -119,7 +109,7 @@ def shown_findings(jobs: list[Job], findings: list[Finding]) -> dict[Group, list
                 finding,
                 _span(job, finding),
                 list(map(_bar, finding.compared)),
-                _excerpt(finding.where, sources),
+                _excerpt(finding.where, job.sources),
             )
         )
     return shown

@@ -19,7 +19,10 @@ class FlameGraph {
     // The root's callees are the threads at work, and then any idle ones.
     this.showsIdle.parentElement.hidden = this.all.callees.length < 2;
 
-    this.search.addEventListener("input", () => this.draw());
+    this.search.addEventListener("input", () => {
+      this.draw();
+      this.boxes.scrollTop = (this.boxes.querySelector(".match")?.offsetTop ?? 0) - this.boxes.clientHeight / 2;
+    });
     this.showsIdle.addEventListener("change", () => this.zoomTo(this.root));
     container.querySelector(".controls button").addEventListener("click", () => this.zoomTo(this.root));
     this.boxes.addEventListener("click", ({ target }) => target.node && this.zoomTo(target.node, true));

@@ -1,6 +1,7 @@
 """A server's latency over time, by route. Summaries have no args, so this reads the traces."""
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
@@ -17,17 +18,22 @@ from profd.trace.catalog import TraceFile
 from profd.trace.loader import open_loader
 
 _PERCENTILES = 50, 90, 99
-_MAX_ROUTES = 6  # those with the most time
+_SERVER_ERRORS = range(500, 600)  # HTTP statuses
+_MAX_ROUTES = 6  # routes that are plotted, those with the most total time first
 _MAX_POINTS = 200
 _MIN_REQUESTS = 30  # for each point, on average
 # The newest traces are read, within these limits, so that a report takes seconds.
 _MAX_FILES = 120
 _MAX_RANGES = 2_000_000
 _MAX_ROUTE_LENGTH = 100  # characters
+_WHAT_IS_TIMED = (
+    "A request is timed from when the application gets it, so a wait for a busy event loop before "
+    "that is missing. Health checks and streamed responses are left out."
+)
 
 
 def _newest_files(job: Job, pids: set[int]) -> tuple[list[TraceFile], bool]:
-    """Also returns whether those are all the traces that the processes had."""
+    """Returns the processes' newest traces, and whether those are all that they had."""
     own = [file for file in job.catalog.files if not pids.isdisjoint(file.pids.values())]
     chosen: list[TraceFile] = []
     ranges = 0
@@ -39,30 +45,31 @@ def _newest_files(job: Job, pids: set[int]) -> tuple[list[TraceFile], bool]:
     return chosen, len(chosen) == len(own)
 
 
-def _route(args: bytes) -> str | None:
-    """Returns None for a request that says nothing of the server's speed."""
-    if is_untimed(args):
-        return None
-    parsed = parse_args(args)
-    words = [str(parsed[key]) for key in ("method", "route") if "route" in parsed and key in parsed]
+def _route(args: dict[str, Any]) -> str:
+    words = [str(args[key]) for key in ("method", "route") if "route" in args and key in args]
     return " ".join(words)[:_MAX_ROUTE_LENGTH]
 
 
 def _add_requests(found: dict[str, list[Integers]], batch: Batch, name: str, shift: int) -> None:
-    """Adds their starts and durations, as two rows, to each route's."""
+    """Adds the batch's requests to their routes, as rows of starts, durations and failures."""
     rows = batch.rows[batch.rows["kind"] == Kind.RANGE]
     is_named = np.array([label.name == name for label in batch.labels], bool)[rows["label"]]
     rows = rows[is_named & np.isin(rows["ending"], (Ending.FINISHED, Ending.FAILED))]
-    by_route: defaultdict[str | None, list[int]] = defaultdict(list)
+    by_route: defaultdict[str, list[int]] = defaultdict(list)
+    server_errors = []
     for details in np.unique(rows["details"]).tolist():
-        by_route[_route(batch.details[details].args)].append(details)
-    for route, details in by_route.items():
-        if route is not None:
-            own = rows[np.isin(rows["details"], details)]
-            found[route].append(np.array([own["start"] + shift, own["end"] - own["start"]]))
+        if not is_untimed(text := batch.details[details].args):
+            args = parse_args(text)
+            by_route[_route(args)].append(details)
+            if args.get("status") in _SERVER_ERRORS:
+                server_errors.append(details)
+    for route, own_details in by_route.items():
+        own = rows[np.isin(rows["details"], own_details)]
+        failed = (own["ending"] == Ending.FAILED) | np.isin(own["details"], server_errors)
+        found[route].append(np.array([own["start"] + shift, own["end"] - own["start"], failed]))
 
 
-def _plot(job: Job, route: str, starts: Integers, durations: Integers) -> Plot:
+def _plot(job: Job, route: str, starts: Integers, durations: Integers, failed: Integers) -> Plot:
     points = min(max(len(starts) // _MIN_REQUESTS, 1), _MAX_POINTS)
     first, length = starts.min(), np.ptp(starts) + 1
     edges = first + np.linspace(0, length, points + 1).astype(np.int64)
@@ -71,9 +78,10 @@ def _plot(job: Job, route: str, starts: Integers, durations: Integers) -> Plot:
     gap = [np.nan] * len(_PERCENTILES)
     rows = [np.percentile(p, _PERCENTILES, method="inverted_cdf") if len(p) else gap for p in parts]
     columns = np.array([*rows, rows[-1]]).T / SECOND
+    title = f"Latency of {route or 'requests'}: {count(len(starts), 'request')}"
     return {
         "kind": "lines",
-        "title": printable(f"Latency of {route or 'requests'}: {count(len(starts), 'request')}"),
+        "title": printable(f"{title}, {failed.sum():,} failed" if failed.any() else title),
         "unit": "s",
         "x": times(job, edges),
         "series": [
@@ -99,7 +107,7 @@ def plots(job: Job) -> tuple[list[Plot], list[str]]:
     joined = ((route, np.hstack(parts)) for route, parts in found.items())
     within = {route: x[:, (x[0] >= since) & (x[0] <= until)] for route, x in joined}
     routes = sorted((r for r in within if within[r].size), key=lambda r: -int(within[r][1].sum()))
-    notes = []
+    notes = [_WHAT_IS_TIMED]
     if not files:
         notes.append("There is no latency by route, since these traces have been deleted.")
     elif not are_all:

@@ -41,6 +41,7 @@ class Overview:
     where: str  # its processes and hosts
     start: int
     ms: float
+    is_partial: bool  # the selected time leaves out some of the job
     outcome: str
     figures: list[Figure]
     step_ms: float | None
@@ -50,15 +51,16 @@ class Overview:
 
 
 def _pace_figures(job: Job) -> tuple[list[Figure], float | None]:
-    """Also returns the median of its steps or requests, in ms."""
+    """Returns the job's pace and throughput, and its median step or request in ms."""
     if found := pace(job):
         median, high = (found.timing.quantile(share) for share in (0.5, 0.9))
-        detail = f"median of {count(found.steps, 'step')}; p90 {took(high)}"
+        detail = f"median after warm-up; p90 {took(high)}; {count(found.steps, 'step')}"
         figures = [Figure("Step time", took(median), detail)]
         for rate in found.rates:
-            value, _, remark = str(rate).partition(" (")
-            remarks = ["in each rank" * (found.processes > 1), remark.rstrip(")")]
-            figures.append(Figure("Throughput", value, ", ".join(filter(None, remarks))))
+            remarks = ["mean of each rank" if found.processes > 1 else "mean"]
+            if rate.is_inferred:
+                remarks.append("inferred from shapes")
+            figures.append(Figure("Throughput", rate.amount, ", ".join(remarks)))
         return figures, median / 1e6
     loops = [loop for loop in job.loops.values() if loop.is_of_requests and loop.timing.count]
     if not loops:
@@ -70,7 +72,7 @@ def _pace_figures(job: Job) -> tuple[list[Figure], float | None]:
     median = timing.quantile(0.5)
     return [
         Figure("Latency", took(median), f"median; p99 {took(timing.quantile(0.99))}"),
-        Figure("Throughput", f"{requests * SECOND / span:,.1f} requests/s", f"{requests:,} in all"),
+        Figure("Throughput", f"{requests * SECOND / span:,.1f} requests/s", f"{requests:,} timed"),
     ], median / 1e6
 
 
@@ -85,7 +87,7 @@ def _gpu_figures(job: Job) -> list[Figure]:
 
 
 def _drift(job: Job) -> str | None:
-    """`advise` is silent where a change may be the machine's own, but the plot still shows it."""
+    """Describes a change of pace that `advise` ignores, since the plot still shows it."""
     for loop in job.loops.values():
         times = loop.blocks["training"] / loop.blocks["calls"]
         if loop.timing.count >= _PARTS * _MIN_ITERATIONS and len(times) >= _PARTS:
@@ -95,11 +97,21 @@ def _drift(job: Job) -> str | None:
             before, after = float(best_before[worst]), float(medians[worst])
             if after >= _MIN_DRIFT * before:
                 return (
-                    f"For a while its {iterations(loop)} took {change(before, after)} than before: "
+                    f"At worst its {iterations(loop)} took {change(before, after)} than before: "
                     f"{took(after)}, against {took(before)}. That was too small, too brief or too "
                     "like a machine's own drift to be a finding."
                 )
     return None
+
+
+def _outcome(job: Job, findings: list[ShownFinding], goes_on: bool) -> str:
+    """`goes_on` says that the job ran past the end of the selected time."""
+    if job.is_foreign:
+        return "recorded"
+    outcome = Outcomes(job.catalog).of_job(job.pids)
+    if outcome is Outcome.RUNNING and any(each.check == "hang" for each in findings):
+        return "hung"
+    return "running then" if outcome is Outcome.RUNNING and goes_on else outcome.value
 
 
 def overview_of(job: Job, anchor: str, findings: list[ShownFinding]) -> Overview:
@@ -111,8 +123,8 @@ def overview_of(job: Job, anchor: str, findings: list[ShownFinding]) -> Overview
     where = count(len(processes), "process", "processes")
     if hosts:
         where += f" on {hosts[0] if len(hosts) == 1 else count(len(hosts), 'host')}"
-    outcome = Outcomes(catalog).of_job(job.pids)
-    is_hung = outcome is Outcome.RUNNING and any(each.check == "hang" for each in findings)
+    first_ns = min(catalog.presence[pid].first for pid in job.pids)
+    last_ns = max(catalog.presence[pid].last for pid in job.pids)
     figures, step_ms = _pace_figures(job)
     phases = account(job)
     shares = ((name, ns / max(phases.total(), 1), ns / 1e6) for name, ns in phases.most_common())
@@ -126,7 +138,8 @@ def overview_of(job: Job, anchor: str, findings: list[ShownFinding]) -> Overview
         where,
         start,
         (end - start) / 1e6,
-        "recorded" if job.is_foreign else "hung" if is_hung else outcome.value,
+        first_ns < start or end < last_ns,
+        _outcome(job, findings, goes_on=end < last_ns),
         figures + _gpu_figures(job),
         step_ms,
         parts if any(each.phase != "other" for each in parts) else [],

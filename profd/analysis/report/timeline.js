@@ -62,9 +62,11 @@ const KINDS = {
       series: areas.toReversed(),
       range,
       draw,
-      key: (index) => [
+      key: (index, u) => [
         ...plot.series.map(({ label, y }) => [label, label === "other" && plot.series.length === 1 ? "mean" : label, y[index]]),
-        ...(plot.has_slowest ? [["alarm", "slowest", peaks[index]]] : []),
+        ...(plot.series.length > 1 && index != null ? [[null, "total", totals[index]]] : []),
+        ...(plot.slowest.some((each) => each != null) ? [["alarm", "a slow one", plot.slowest[index]]] : []),
+        ...(totals.some((each) => each > u.scales.y.max) ? [["alarm", "off the scale, at the top"]] : []),
         ...(plot.numbers[index] == null ? [] : [[null, `from ${plot.noun} ${plot.numbers[index]}`]]),
       ],
     };
@@ -87,7 +89,7 @@ const KINDS = {
       });
     }
     function key(index, u) {
-      const scale = [[null, `palest ${formatted(low, "s")} or less, darkest ${formatted(high, "s")} or more`]];
+      const scale = [[null, `faintest ${formatted(low, "s")} or less, strongest ${formatted(high, "s")} or more`]];
       const rows = plot.series.toSorted((a, b) => b.y[index] - a.y[index]);
       if (rows[0].y[index] == null) return scale;
       const pointed = plot.series[Math.floor(u.posToVal(u.cursor.top, "y"))];
@@ -134,7 +136,7 @@ class Timeline {
     for (const button of container.closest("section").querySelectorAll("[data-span]")) {
       button.addEventListener("click", () => {
         const { from, to } = this.data.spans.find(({ number }) => number === Number(button.dataset.span));
-        const margin = Math.max(to - from, this.data.length / 20);
+        const margin = Math.max((to - from) / 4, this.data.length / 20);
         this.show(from - margin, to + margin);
         container.querySelector("figure").focus({ preventScroll: true });
         container.scrollIntoView();
@@ -179,8 +181,8 @@ class Timeline {
   // Round times of day, at least 110 px apart.
   ticks(min, max, width) {
     const gaps = [0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
-    const least = ((max - min) * 110) / width;
-    const gap = gaps.find((each) => each >= least) ?? 86400 * Math.ceil(least / 86400);
+    const minGap = ((max - min) * 110) / width;
+    const gap = gaps.find((each) => each >= minGap) ?? 86400 * Math.ceil(minGap / 86400);
     const origin = this.data.start + this.data.utc_offset;
     const first = Math.ceil((origin + min) / gap) * gap - origin;
     return Array.from({ length: Math.floor((max - first) / gap) + 1 }, (_, n) => first + n * gap);
@@ -211,7 +213,7 @@ class Timeline {
     for (const { number, from, to } of this.data.spans.toSorted((a, b) => a.from - b.from)) {
       if (to < this.window[0] || from > this.window[1]) continue;
       const [left, right] = [from, to].map((time) => Math.min(Math.max(u.valToPos(time, "x", true), bbox.left), bbox.left + bbox.width - 2));
-      Object.assign(ctx, { fillStyle: color("hot"), globalAlpha: 0.1 });
+      Object.assign(ctx, { fillStyle: color("hot"), globalAlpha: 0.07 });
       ctx.fillRect(left, bbox.top, right - left, bbox.height);
       ctx.globalAlpha = 1;
       ctx.fillRect(left, bbox.top, 1.5 * devicePixelRatio, bbox.height);

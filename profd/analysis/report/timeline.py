@@ -4,6 +4,7 @@ Each is a dict with a `kind`, a `title` and a `unit`. Its `x` are seconds from t
 each of its `series` has a `label` and `y`, whose values hold from one x to the next.
 """
 
+import math
 import re
 import time
 from collections import defaultdict
@@ -31,7 +32,7 @@ _DIGITS = 4  # significant ones, of a value
 _COUNTERS = {
     ("gpu", "utilization"): ("GPU utilization", True),
     ("gpu", "memory_used"): ("GPU memory", True),
-    ("process", evidence.LOOP_LAG): ("Lag of the event loop", True),
+    ("process", evidence.LOOP_LAG): ("Mean lag of the event loop", True),
     ("process", evidence.CPU): ("CPU of each process", True),
     ("process", evidence.RSS): ("Memory of each process", True),
     ("process", "gpu_memory"): ("GPU memory of each process", False),
@@ -47,7 +48,7 @@ _COUNTERS = {
 
 def values(numbers: NDArray[Any]) -> list[float | None]:
     """Rounds them, to keep the page small. NaN becomes a gap."""
-    return [None if each != each else float(f"{each:.{_DIGITS}g}") for each in numbers.tolist()]
+    return [None if math.isnan(x) else float(f"{x:.{_DIGITS}g}") for x in numbers.tolist()]
 
 
 def times(job: Job, ns: NDArray[Any]) -> list[float]:
@@ -90,7 +91,10 @@ def _loops(job: Job) -> dict[int, Loop]:
 
 
 def _attempts_of_one_rank(job: Job, findings: list[ShownFinding]) -> list[int]:
-    """The process that the findings name, or else the first; and its rank's other attempts."""
+    """Returns the process that the findings name, or else the first, and its rank's other attempts.
+
+    Attempts follow one another, so a process that ran at the same time as a chosen one is none.
+    """
     loops, processes = _loops(job), job.catalog.processes
     named = (each.finding.pid for each in findings if each.finding.pid in loops)
     first = next(named, next(iter(loops)))
@@ -127,15 +131,15 @@ def _steps(job: Job, pids: list[int]) -> Plot:
     series = [
         {"label": name, "y": values(ns / SECOND)} for name, ns in joined.items() if np.nansum(ns)
     ]
+    what = "requests" if loops[0].is_of_requests else iterations(loops[0]).replace("`", "")
     return {
         "kind": "steps",
-        "title": f"Time of {iterations(loops[0]).replace('`', '')}, in {_label(job, pids[0])}",
+        "title": f"Time of {what}, in {_label(job, pids[0])}",
         "unit": "s",
         "x": times(job, np.concatenate(x)),
         "series": series,
         "slowest": values(slowest / SECOND),
-        "has_slowest": not loops[0].is_of_requests,  # their percentiles have plots of their own
-        "numbers": [None if each != each else int(each) for each in numbers.tolist()],
+        "numbers": [None if math.isnan(each) else int(each) for each in numbers.tolist()],
         "noun": "step" if iterations(loops[0]) == "steps" else "number",
     }
 

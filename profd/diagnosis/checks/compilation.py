@@ -77,7 +77,7 @@ def recompilation(job: Job) -> Iterator[Finding]:
     definition = _definition(mark)
     where = job.site_of(name)
     if definition and is_own(definition):
-        where = at_line(definition._replace(source=job.source_of(definition.file)))
+        where = at_line(definition._replace(source=job.sources.get(definition.file)))
     elif place := job.place_within(pid, name, (first, min(mark.at + SECOND, last))):
         where = at_line(
             next((each for each in place.frames[::-1] if is_own(each)), place.frames[-1])

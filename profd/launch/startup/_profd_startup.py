@@ -56,16 +56,20 @@ def _connect() -> None:
     os.register_at_fork(after_in_child=connect)
 
 
-def _load_launchers_profd() -> None:
-    """Imports profctl's own copy of profd, if it has been built for this version of Python too."""
-    from importlib import machinery, util
+class _LaunchersProfd:
+    """Finds profctl's own copy of profd, for a Python that has none."""
 
-    client = os.path.dirname(os.environ["_PROFD_LIBRARY"])
-    if os.path.exists(client + "/_native" + machinery.EXTENSION_SUFFIXES[0]):
-        spec = util.spec_from_file_location("profd", os.path.dirname(client) + "/__init__.py")
-        assert spec and spec.loader
-        sys.modules["profd"] = util.module_from_spec(spec)
-        spec.loader.exec_module(sys.modules["profd"])
+    def __init__(self) -> None:
+        self._client = os.path.dirname(os.environ["_PROFD_LIBRARY"])
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if name != "profd":
+            return None
+        from importlib import machinery, util
+
+        if not os.path.exists(self._client + "/_native" + machinery.EXTENSION_SUFFIXES[0]):
+            return None  # that copy was not built for this version of Python
+        return util.spec_from_file_location(name, os.path.dirname(self._client) + "/__init__.py")
 
 
 def _install_command() -> str:
@@ -86,16 +90,17 @@ def _install_command() -> str:
 def _instrument_for_flag(name: str) -> None:
     """Starts the integration that --torch or --asgi asks for, or tells the daemon why it cannot."""
     try:
-        if "profd" not in sys.modules:
-            _load_launchers_profd()
         module = "profd.torch" if name == "torch" else "profd.integrations." + name
         __import__(module, fromlist=["instrument"]).instrument()
     except Exception as error:
         import json
 
-        why = "--" + name + " needs this version of profd installed in Python "
-        why += sys.version.split()[0] + " (" + str(error)[:200] + "). To mend that: "
-        fact = {"pid": os.getpid(), "warning": why + _install_command()}
+        if isinstance(error, ImportError) and (error.name or "profd").startswith("profd"):
+            why = " needs this version of profd installed in Python " + sys.version.split()[0]
+            why += " (" + str(error)[:200] + "). To mend that: " + _install_command()
+        else:
+            why = " could not start: " + type(error).__name__ + ": " + str(error)[:200]
+        fact = {"pid": os.getpid(), "warning": "--" + name + why}
         for package in ("profd.client", _STANDALONE_PACKAGE):
             hooks = sys.modules.get(package + "._hooks")
             if hasattr(hooks, "declare_fact") and hooks:
@@ -104,12 +109,11 @@ def _instrument_for_flag(name: str) -> None:
 
 
 def _instrument_if_possible(integration: str) -> None:
-    try:
-        if "profd" not in sys.modules:
-            _load_launchers_profd()
+    import contextlib
+
+    # No flag asked for this integration, so its absence is not worth a warning.
+    with contextlib.suppress(Exception):
         __import__("profd.integrations." + integration, fromlist=["instrument"]).instrument()
-    except Exception:
-        pass  # no flag asked for this integration, so its absence is not worth a warning
 
 
 class _ImportHook:
@@ -165,3 +169,5 @@ def start() -> None:
             _when_imported(name, _instrument_if_possible)
         for name in "asyncio", "uvloop":
             _when_imported(name, lambda _: _instrument_if_possible("event_loop"))
+    else:  # first, or a folder named profd beside the script would be taken for the package
+        sys.meta_path.insert(0, _LaunchersProfd())

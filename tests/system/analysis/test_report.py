@@ -1,6 +1,7 @@
 """`profctl report`, in a real browser."""
 
 import re
+import sys
 from contextlib import closing
 
 import pytest
@@ -91,6 +92,21 @@ def test_a_crash_shows_its_line_among_its_neighbours(page):
 def test_a_hot_line_of_source_has_its_time(page):
     line = page.locator(".source:not(.excerpt) tr", has_text="<b>hot</b>")
     assert re.match(r"\d.* m?s", line.inner_text())
+
+
+def test_each_job_shows_the_version_of_a_file_that_it_ran():
+    with closing(Host()) as host:
+        host.daemon()
+        for version in "A", "B":
+            (host.root / "edited.py").write_text(f"raise KeyError('version {version}')\n")
+            command = "run", "--", sys.executable, "edited.py"
+            host.profctl(*command, env={"PROFD_JOB": version}, code=1)
+        host.profctl("report", "-o", "report.html")
+        sections = (host.root / "report.html").read_text().split('class="job"')[1:]
+    for section in sections:
+        job = re.search(r"<h2>Job (\w)", section)[1]
+        assert re.search(r'<tr class="named">.*version (\w)', section)[1] == job
+    assert len(sections) == 2
 
 
 def test_source_can_be_left_out(host):

@@ -32,9 +32,9 @@ def show(host, job, browser):
     """Returns a function that opens the job's report."""
     page, errors = browser
 
-    def show():
+    def show(*options):
         job.load()
-        call_profctl(host, "report", job.recording.root, "-o", "report.html")
+        call_profctl(host, "report", job.recording.root, *options, "-o", "report.html")
         page.goto((host.root / "report.html").as_uri())
         return page
 
@@ -73,7 +73,7 @@ def windows(page):
 
 
 def test_the_top_has_the_pace_and_the_phases(slowed):
-    assert re.search(r"median of 600 steps", slowed.locator(".figures").inner_text())
+    assert re.search(r"median after warm-up; .* 600 steps", slowed.locator(".figures").inner_text())
     phases = slowed.get_by_label("Where its time went").locator("li").all_inner_texts()
     assert phases == ["backward 40%", "forward 32%", "other 20%", "optimizer 8%"]
 
@@ -119,7 +119,7 @@ def test_a_slow_step_can_be_shown_on_the_timeline_and_its_command_copied(job, sh
     page = show()
     assert page.evaluate("timelines[0].plots[0].scales.y.max") < 0.1  # the others stay readable
     page.get_by_role("button", name="Show on the timeline").click()
-    assert windows(page)[0] == pytest.approx([10, 16.1], abs=0.3)
+    assert windows(page)[0] == pytest.approx([10.7, 15.3], abs=0.3)
     page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     page.locator(".finding .copy").click()
     page.get_by_text("Copied").wait_for()
@@ -170,7 +170,7 @@ def test_a_change_of_pace_that_is_no_finding_is_still_mentioned(job, show):
     trainer.run(300)
     trainer.run(300, slower=1.3)
     text = show().locator(".finding").inner_text()
-    assert "There is no finding. For a while its steps took 30% longer" in text
+    assert "There is no finding. At worst its steps took 30% longer" in text
 
 
 def test_a_server_has_the_percentiles_of_each_route(job, show):
@@ -179,8 +179,10 @@ def test_a_server_has_the_percentiles_of_each_route(job, show):
     server.steady(30, 60, ms=90, method="GET", route="/items/{id}")
     server.steady(0.003, 60, rate=20, ms=5, method="POST", route="/<b>user")
     server.steady(0.007, 60, rate=5, ms=1, method="GET", route="/health")
+    server.request(5, 3, method="POST", route="/<b>user", status=500)
     page = show()
     assert page.get_by_role("figure", name="Latency of").count() == 2
+    assert page.get_by_role("figure", name="/<b>user: 1,200 requests, 1 failed").count() == 1
     for share, items_ms in (0.25, 20.6), (0.75, 92.7):
         point_at(page, share, "GET /items/{id}")
         assert ms(key_of(page, "GET /items/{id}")["p50"]) == pytest.approx(items_ms, rel=0.02)
@@ -199,3 +201,12 @@ def test_several_jobs_get_an_index_and_their_source_once(job, show):
     titles = page.locator(".job h2").all_inner_texts()
     assert [each.split()[1] for each in titles] == ["run0", "run6", "run5", "run4", "run3"]
     assert page.locator(".listing").count() == 1
+
+
+def test_a_window_is_not_taken_for_the_whole_job(job, show):
+    (trainer := job.start()).run(300)
+    trainer.exit(code=0)
+    start = show().evaluate("timelines[0].data.start")
+    page = show("--since", f"{start + 2:.3f}", "--until", f"{start + 7:.3f}")
+    assert page.locator(".outcome").inner_text() == "running then"
+    assert page.locator(".figures div").first.inner_text().startswith("Part shown\n5.0 s")

@@ -37,6 +37,24 @@ def test_run_instruments_a_python_that_lacks_profd(host):
     assert operators(run_under_profctl(host, "env", "sh", "-c", command))[: len(NET)] == NET
 
 
+def test_a_python_that_lacks_profd_can_import_it_under_run(host):
+    python = Path(sys.base_prefix) / "bin/python3"
+    host.run(python, "-c", "import profd", env={"PYTHONPATH": None}, code=1)
+    (host.root / "profd").mkdir()  # as a folder of traces may be named
+    code = "import profd; profd.mark('borrowed')"
+    host.profctl("run", "-o", "out.json", "--", python, "-c", code, env={"PYTHONPATH": None})
+    assert Trace(host.root / "out.json").marks("borrowed")
+
+
+def test_run_does_not_blame_the_installation_for_a_broken_torch(host, daemon):
+    (host.root / "torch.py").touch()
+    command = "run", "--torch", "--", sys.executable, "-c", "import torch; input()"
+    running = host.spawn(BIN / "profctl", *command)
+    line = next(each for each in running.stderr if "--torch" in each)
+    running.communicate("\n")
+    assert "--torch could not start: " in line and "pip" not in line
+
+
 @pytest.mark.parametrize("has_daemon", [False, True])
 def test_run_says_at_once_how_to_instrument_another_version_of_python(host, has_daemon):
     own = "python{}.{}".format(*sys.version_info)
