@@ -30,7 +30,8 @@ spec:
               add: [BPF, PERFMON, SYS_PTRACE]
             appArmorProfile: {type: Unconfined}  # the default forbids reading a host's process
           resources:
-            requests: {cpu: 100m, memory: 200Mi}
+            # Eight ranks with layers, and the samplers' whole budget. A diagnosis needs more, briefly.
+            requests: {cpu: 100m, memory: 300Mi}
           readinessProbe:
             exec:
               command: [profctl, status]
