@@ -1,5 +1,6 @@
 """The docs' examples run. Those in C and Perl are with the tests of their clients."""
 
+import gzip
 import json
 import shutil
 import sys
@@ -10,6 +11,7 @@ from tests.support.docs import blocks, command_lines, page  # noqa: F401
 from tests.support.host import BIN
 from tests.support.paths import CHECKOUT
 from tests.support.requirements import require
+from tests.support.torch_trace import TorchTrace
 from tests.support.traces import Trace
 
 PYTHON_EXAMPLES = blocks("README.md", "python") + blocks("docs/python.md", "python")
@@ -44,6 +46,10 @@ def recorded_jobs(host, shared_daemon):
     for job, file in ("4711", "trace"), ("4711", "main"), ("4712", "branch"):
         host.start("client/docs_job", env={"PROFD_JOB": job, "RANK": 0}).finish()
         host.profctl("dump", "-o", f"{file}.json.gz")
+    TorchTrace().steps(lambda trace: trace.layers(500)).save(host.root / "kernels.json")
+    host.profctl("export", "kernels.json", "-o", "capture.json.gz")
+    torchs_own = gzip.compress((host.root / "kernels.json").read_bytes())
+    (host.root / "torch_trace.json.gz").write_bytes(torchs_own)
 
 
 @pytest.mark.parametrize("code", PYTHON_EXAMPLES, ids=range(len(PYTHON_EXAMPLES)))
