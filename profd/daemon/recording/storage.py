@@ -16,6 +16,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Protocol
 
+from profd import wall_clock
 from profd.config import Config
 from profd.daemon.ingest.shared_memory.known_rings import RINGS_FILE
 from profd.daemon.peers import Owner
@@ -153,7 +154,7 @@ class Storage:
         now = time.monotonic_ns()
         base = max(0, now - _MAX_EVENT_AGE_NS) // 10**9 * 10**9
         header = Header.new(
-            time.time_ns() - now + base,
+            base + wall_clock.offset_ns(),
             folder.host_name(),
             boot_id(),
             monotonic_ns=base,

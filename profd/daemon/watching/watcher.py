@@ -15,6 +15,7 @@ from pathlib import Path
 import anyio
 from anyio.abc import TaskGroup
 
+from profd import wall_clock
 from profd.daemon.ingest.client import Client
 from profd.daemon.observers.findings import HANG_OVER_S, Entry, over_at
 from profd.daemon.observers.progress import ProgressObserver
@@ -171,7 +172,7 @@ class Watcher:
     ) -> None:
         """Asks for a diagnosis if a hang may have begun, or a finding may have ended."""
         ongoing = [each for each in self._findings.entries(owner) if each.is_ongoing]
-        to_monotonic = now - time.time_ns()
+        to_monotonic = -wall_clock.offset_ns()
         found_at = {e: e.reported_at * _SECOND + to_monotonic for e in ongoing if e.check == "hang"}
         still_stuck, is_due = set[Entry](), False
         for client in clients:

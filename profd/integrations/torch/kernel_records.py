@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from profd import wall_clock
 from profd.client import _native
 from profd.gpu_names import COPY, CUDA_CALL, FIRST_CALLS_TID, FIRST_STREAM_TID, KERNEL, SET
 from profd.integrations.torch.gpu_tracks import OWN_TRACK
@@ -58,7 +59,7 @@ class _Writer:
     def __init__(self, capture: int) -> None:
         self._capture = capture
         self._flow_prefix = f"launch {os.getpid()} "
-        self._to_monotonic = time.monotonic_ns() - time.time_ns()
+        self._to_monotonic = -wall_clock.offset_ns()
         self._waited = 0.0  # seconds
         self._short_names: dict[str, str] = {}
         # The profiler names a thread by its system id, or by the low bits of its pthread id.
