@@ -128,7 +128,7 @@ def listings(summary: Summary) -> list[Listing]:
     ranges: _Ranges = defaultdict(list)
     for sampled, weight in summary.samples.items():
         frames = () if sampled.is_idle else sampled.stack.frames
-        for file, line, source in {frame[1:] for frame in frames}:
+        for file, line, source in dict.fromkeys(frame[1:] for frame in frames):
             if source and line:
                 files.setdefault(source.id, (file, source))
                 times[source.id][line] += weight

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from profd.stacks import Frame, Source
 from tests.support.analysis import call_profctl
 from tests.support.browser import open_page
 from tests.support.built_job import WAITING, BuiltJob, stack
@@ -210,3 +211,11 @@ def test_a_window_is_not_taken_for_the_whole_job(job, show):
     page = show("--since", f"{start + 2:.3f}", "--until", f"{start + 7:.3f}")
     assert page.locator(".outcome").inner_text() == "running then"
     assert page.locator(".figures div").first.inner_text().startswith("Part shown\n5.0 s")
+
+
+def test_files_that_took_the_same_time_are_listed_with_callers_first(job, show):
+    files = [f"/job/part{n}.py" for n in range(6)]
+    nested = stack(*(Frame("call", file, 1, Source(f"call()  # {file}\n")) for file in files))
+    trainer = job.start()
+    trainer.run(20, lambda _: trainer.work("log", "range", 50, nested))
+    assert show().locator(".listing summary code").all_inner_texts() == ["/job/train.py", *files]
