@@ -87,16 +87,23 @@ def test_an_ordinary_ddp_job_gets_its_ranks_and_times_and_no_finding(host, simul
     program = host.copy_program("pytorch/ordinary_ddp_job")
     machine = Machine(simulator, host.root / "gpu", devices=2)
     within_sbatch = machine.environment | {"SIMGPU_KERNEL_US": 2000, "SLURM_PROCID": 0}
-    (path,) = run_under_profctl(host, *launcher, program, env=within_sbatch).paths
-    assert profd.load(path).advise() == []
-    rows = host.rows("stats", path, "--by", "rank")
-    on_gpu = {(row["rank"], row["name"]): row for row in rows if row["category"] == "gpu_time"}
-    waits = "wait for CPU", "wait for communication"
-    for rank, truth in zip(range(2), machine.truth(), strict=True):
-        steps = on_gpu[rank, "step"]
-        waits_ms = sum(on_gpu.get((rank, name), {}).get("total_ms", 0) for name in waits)
-        assert steps["count"] == 40
-        assert (steps["total_ms"] - waits_ms) / 1000 == pytest.approx(truth.compute, rel=0.05)
+    trace = run_under_profctl(host, *launcher, program, env=within_sbatch)
+    assert profd.load(trace.paths).advise() == []
+    truths, processes = machine.truth(), trace.processes()
+    assert [processes[truth.pid]["rank"] for truth in truths] == [0, 1]
+    for truth in truths:
+        on_gpu = in_category(trace, "gpu_time", None, truth.pid)
+        steps = [each for each in on_gpu if each["name"] == "step"]
+        # A GPU also waits while DDP is set up, and after the last step.
+        waits = [
+            each
+            for each in on_gpu
+            if each["name"] in ("wait for CPU", "wait for communication")
+            and any(0 <= each["ts"] - step["ts"] < step["dur"] for step in steps)
+        ]
+        computing_us = sum(each["dur"] for each in steps) - sum(each["dur"] for each in waits)
+        assert len(steps) == 40
+        assert computing_us / 1e6 == pytest.approx(truth.compute, rel=0.05)
 
 
 def test_a_thread_whose_launch_queue_is_full_blocks_no_other(run_on_gpu):
