@@ -19,6 +19,7 @@ _MIN_SHARE = 0.05  # of what it had at first
 _PARTS = 4  # of the time; its floor must rise from each to the next, and again by the end
 _MIN_TIME_WITH_STEPS = 4 * SECOND
 _MIN_TIME_WITHOUT = 60 * SECOND
+_MAX_READING_AGE = 2 * SECOND  # memory is read about once a second
 _MIN_READINGS = 6  # to tell in which phase it grows
 _MIN_PHASE_SHARE = 0.7  # of the growth, for one phase to be named
 
@@ -55,8 +56,15 @@ def _loop_for(job: Job, pid: int) -> Loop | None:
     return next((job.loops[each] for each in (pid, *job.ancestors(pid)) if each in job.loops), None)
 
 
+def _next_reading(trend: Trend, time: int) -> int:
+    """Returns when the value at `time` was replaced. Until then, it is an earlier time's value."""
+    ends, held = trend.edges[1:], trend.mean_over((time, time + 1))
+    changes = ends[(ends > time) & ~np.isclose(trend.means, held)]
+    return int(changes.min(initial=time + _MAX_READING_AGE))
+
+
 def _rise(pid: int, counter: str, trend: Trend, window: Window) -> Growth | None:
-    chosen = (trend.middles >= window[0]) & (trend.middles <= window[1]) & (trend.known > 0)
+    chosen = (trend.edges[:-1] >= window[0]) & (trend.middles <= window[1]) & (trend.known > 0)
     means, times = trend.means[chosen], trend.middles[chosen]
     if len(means) < 2 * _PARTS:
         return None
@@ -86,9 +94,11 @@ def growth_of(job: Job, pid: int, counter: str) -> Growth | None:
         if loop
         else (first + (last - first) // 4, last)
     )
+    first_reading = _next_reading(level.trend, since)  # what the warm-up took is no growth
     for start in since, (since + until) // 2:  # it may have begun late
         is_long_enough = until - start >= (_MIN_TIME_WITH_STEPS if loop else _MIN_TIME_WITHOUT)
-        if is_long_enough and (growth := _rise(pid, counter, level.trend, (start, until))):
+        window = max(start, first_reading), until
+        if is_long_enough and (growth := _rise(pid, counter, level.trend, window)):
             return growth if growth.rate > 0 else None
     return None
 

@@ -240,6 +240,12 @@ class TestMemory:
         evidence = only_finding(job.advise(), "memory_growth")["evidence"]
         assert (evidence["pid"], evidence["counter"]) == (worker.process.pid, "private_memory")
 
+    def test_a_reading_from_before_the_warm_up_is_no_growth(self, job):
+        trainer = job.start()
+        trainer.set("rss", 6.7e8)
+        trainer.run(150, every(25, lambda: trainer.set("rss", 7.1e8 + trainer.steps * 1.5e5)))
+        assert job.advise() == []
+
     def test_memory_that_levels_off_is_no_finding(self, job):
         trainer = job.start()
         trainer.run(250, every(25, lambda: trainer.set("rss", 5e8 + min(trainer.steps, 170) * 1e6)))
