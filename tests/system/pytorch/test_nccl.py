@@ -88,7 +88,11 @@ def test_an_ordinary_ddp_job_gets_its_ranks_and_times_and_no_finding(host, simul
     machine = Machine(simulator, host.root / "gpu", devices=2)
     within_sbatch = machine.environment | {"SIMGPU_KERNEL_US": 2000, "SLURM_PROCID": 0}
     trace = run_under_profctl(host, *launcher, program, env=within_sbatch)
-    assert profd.load(trace.paths).advise() == []
+    (path,) = trace.paths
+    assert profd.load(path).advise() == []
+    rows = host.rows("stats", path, "--by", "rank")
+    step_rows = (row for row in rows if (row["category"], row["name"]) == ("gpu_time", "step"))
+    assert {row["rank"]: row["count"] for row in step_rows} == {0: 40, 1: 40}
     truths, processes = machine.truth(), trace.processes()
     assert [processes[truth.pid]["rank"] for truth in truths] == [0, 1]
     for truth in truths:
