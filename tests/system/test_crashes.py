@@ -3,6 +3,7 @@ range is still counted once, in the traces and in the summaries.
 """
 
 import contextlib
+import fcntl
 import random
 import shutil
 import struct
@@ -56,6 +57,16 @@ def install_with_random_settings(systemd, rng):
     systemd.profctl("install-service")
 
 
+def kill_daemon(systemd):
+    """Kills it at any moment but while it accepts a connection. Returns whether one was running.
+
+    A client that is killed just after such a crash loses its events, as docs/service.md says.
+    """
+    with open(systemd.host.root / "hasty_summaries.py") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return systemd.signal_daemon()
+
+
 def run_and_kill_at_random(systemd, program, rng):
     """Keeps two clients running while it kills them and the daemon. Returns the clients' jobs."""
     jobs = []
@@ -80,7 +91,7 @@ def run_and_kill_at_random(systemd, program, rng):
         if rng.random() >= 0.5:
             kill_client()
             start_client()
-        elif systemd.signal_daemon():
+        elif kill_daemon(systemd):
             daemon_kills += 1
     while running:
         kill_client()
@@ -96,7 +107,7 @@ def kill_while_summarizing(systemd, rng):
         until(lambda: list(root.glob("*/.scratch-*")) or is_all_summarized(root), pause=0.002)
         time.sleep(rng.choice([0.02, 0.2]) * rng.random())  # the random moment
         if rng.random() < 0.3:
-            systemd.signal_daemon()
+            kill_daemon(systemd)
         elif (daemon := systemd.daemon()) and (writer := summary_writer_of(daemon.pid)):
             with contextlib.suppress(psutil.NoSuchProcess):
                 writer.kill()
@@ -105,6 +116,8 @@ def kill_while_summarizing(systemd, rng):
         systemd.profctl("dump")  # in case there are too few traces yet
         return any(root.rglob(f"*{COMPACTED}"))
 
+    # The daemon plans a compaction only after it has worked through the missing summaries.
+    until(lambda: is_all_summarized(root), "the missing summaries", timeout=120)
     until(is_compacted, "a compaction")
     until(lambda: is_all_summarized(root), "the summaries", timeout=120)
 

@@ -224,6 +224,17 @@ class TestRestarts:
         assert Trace(service.export()).marks("in flight")
         wait_for_property(service, "NFileDescriptorStore", "0")
 
+    def test_a_program_whose_connection_died_with_the_daemon_connects_again(self, systemd):
+        daemon = systemd.host.copy_program("daemon/killed_while_accepting")
+        command = f"{sys.executable} {daemon} profd.daemon.main --system"
+        systemd.override("ExecStart=", f"ExecStart={command}", "RestartSec=0")
+        systemd.profctl("install-service")
+        program = systemd.start("system/before_and_during", user="alice")
+        program.reached()
+        wait_for_property(systemd, "NRestarts", "1")
+        program.finish()
+        assert Trace(systemd.export()).outline() == [("before", 0), ("open", 0), ("during", 1)]
+
     @pytest.mark.parametrize("output_dir", ["/var/lib/profd", "/data/traces"])
     def test_a_deleted_output_folder_comes_back_with_the_current_file(self, systemd, output_dir):
         def is_written():
