@@ -21,7 +21,7 @@ _MAX_RUNS = 10  # for one user in _PERIOD_S, so that no one's findings crowd out
 _PERIOD_S = 60
 _MAX_AT_ONCE = 8  # commands that run at the same time, for all users together
 # The command must not inherit the daemon's own settings, or its channel to systemd.
-_HIDDEN_VARIABLES = ("PROFD_", "NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_")
+_HIDDEN_VARIABLES = ("PROFD_", "OPENBLAS_NUM_THREADS", "NOTIFY_SOCKET", "WATCHDOG_", "LISTEN_")
 
 
 class Hook:

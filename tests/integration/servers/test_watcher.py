@@ -114,6 +114,16 @@ def test_a_death_is_reported_and_a_hook_that_fails_harms_nothing(host):
     daemon.configure(**daemon.configure()["settings"])
 
 
+def test_a_hook_does_not_inherit_the_daemons_single_blas_thread(host):
+    """A hook may start the job again."""
+    host.daemon(watch=True, on_finding=f"sh -c 'cd {host.root}; env > draft; mv draft variables'")
+    start_job(host, "die").go_on()
+    until((host.root / "variables").exists)
+    names = {line.partition("=")[0] for line in (host.root / "variables").read_text().splitlines()}
+    assert "PROFD_SOCKET" in names
+    assert "OPENBLAS_NUM_THREADS" not in names
+
+
 def test_run_prints_a_line_and_its_private_daemon_gives_the_hook_a_death(host):
     program = host.copy_program("servers/watched_job")
     settings = "--set", "watch=true", "--set", f"on_finding={HOOK}"
