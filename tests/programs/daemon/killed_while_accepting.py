@@ -5,13 +5,13 @@ root is killed before it has handed that connection to systemd.
 import os
 import signal
 import socket
-import struct
 import sys
 from pathlib import Path
 
 import profd.daemon  # noqa: F401 (it must come before NumPy)
 from profd.daemon.descriptor_store import CONNECTION
 from profd.daemon.main import main
+from profd.daemon.server.access import identify
 from profd.daemon.systemd import Systemd
 
 WAS_KILLED = Path("/var/lib/profd/was-killed")
@@ -20,8 +20,7 @@ store = Systemd.store
 
 def peer_uid(descriptor):
     with socket.socket(fileno=os.dup(descriptor)) as connection:
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return struct.unpack("3i", credentials)[1]
+        return identify(connection).uid
 
 
 def die_or_store(self, name, descriptor):
