@@ -68,12 +68,10 @@ def _rise(pid: int, counter: str, trend: Trend, window: Window) -> Growth | None
     means, times = trend.means[chosen], trend.middles[chosen]
     if len(means) < 2 * _PARTS:
         return None
-    floors = np.array(
-        [
-            *(part.min() for part in np.array_split(means, _PARTS)),
-            np.array_split(means, 4 * _PARTS)[-1].min(initial=means[-1]),
-        ]
-    )
+    # In a short job, the last sixteenth may begin with the same reading as the last quarter.
+    near_end = _next_reading(trend, window[1] - (window[1] - window[0]) // (4 * _PARTS))
+    last_floor = means[times > near_end].min(initial=means[-1])
+    floors = np.array([*(part.min() for part in np.array_split(means, _PARTS)), last_floor])
     rise = floors[-1] - floors[0]
     is_steady = (np.diff(floors) > rise / (4 * _PARTS)).all()
     if not is_steady or rise < max(_MIN_GROWTH, _MIN_SHARE * floors[0]):

@@ -49,7 +49,7 @@ class TestLastingFaults:
 
     def test_a_leak_is_memory_growth(self, traces):
         evidence = only_finding(traces["Leak"].advise(), "memory_growth")["evidence"]
-        assert evidence["to_bytes"] - evidence["from_bytes"] > 80e6
+        assert evidence["to_bytes"] - evidence["from_bytes"] > 150e6
 
     def test_unmatched_pops_are_data_loss(self, traces):
         evidence = only_finding(traces["UnmatchedPop"].advise(), "data_loss")["evidence"]

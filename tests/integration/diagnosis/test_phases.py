@@ -216,6 +216,12 @@ class TestMemory:
         assert evidence["until_limit_s"] == pytest.approx(1250 * 0.04, rel=0.1)
         assert evidence["phase"] == "training"
 
+    @pytest.mark.parametrize("late_by", [0, 3, 6])
+    def test_a_short_jobs_leak_is_found_though_its_last_reading_is_late(self, job, late_by):
+        trainer, read_in = job.start(), {0, 25, 50, 75, 100, 125, 150 + late_by}
+        trainer.run(162, lambda step: step in read_in and trainer.set("rss", 5e8 + step * 1e6))
+        assert checks(job.advise()) == ["memory_growth"]
+
     def test_a_leak_in_evaluation_is_put_there(self, job):
         trainer, kept = job.start(), [5e8]
 

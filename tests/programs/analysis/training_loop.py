@@ -62,7 +62,7 @@ class SlowStep(Healthy):
 
 
 class Leak(Healthy):
-    steps = 150
+    steps = 250  # 10 s, so that each quarter has a reading even if the daemon is a second late
 
     def __init__(self):
         self.kept = []
