@@ -1,7 +1,11 @@
 """What the programs that run on the GPU simulator share."""
 
+import contextlib
+import contextvars
 import os
 import sys
+import threading
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -13,6 +17,21 @@ world_size = int(os.environ["SIMGPU_DEVICES"])
 def work(milliseconds):
     """Queues a kernel that takes this long."""
     torch.cuda._sleep(int(milliseconds * 1e6))
+
+
+@contextlib.contextmanager
+def _outlasting_autograd():
+    """Waits at its end until autograd's thread has freed the last backward pass.
+
+    That takes the GIL, so PyTorch aborts if Python is finalizing by then, with or without profd.
+    A pass holds a copy of the context variables, which shows when it is gone.
+    """
+    variable, is_freed = contextvars.ContextVar("held by each pass"), threading.Event()
+    token = variable.set(set())
+    weakref.finalize(variable.get(), is_freed.set)
+    yield
+    variable.reset(token)
+    is_freed.wait(timeout=5)
 
 
 def run_named_function(functions):
@@ -32,7 +51,8 @@ def run_named_function(functions):
             device_id=torch.device("cuda", rank),
         )
         dist.barrier()
-    functions[sys.argv[1]](x, *sys.argv[2:])
+    with _outlasting_autograd():
+        functions[sys.argv[1]](x, *sys.argv[2:])
     if world_size > 1:
         torch.cuda.synchronize()
         dist.destroy_process_group()

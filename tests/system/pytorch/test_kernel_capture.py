@@ -133,7 +133,9 @@ def test_all_ranks_capture_the_same_steps(host, capture):
     ],
 )
 def test_kernels_explain_a_job(host, capture, name, check):
-    (finding,) = host.rows("advise", *capture(name).paths)
+    # Three launch-bound steps take 20 ms, most of which one wait for a core could fill.
+    steps = 30 if name == "launch_bound" else 3
+    (finding,) = host.rows("advise", *capture(name, steps).paths)
     assert (finding["check"], finding["evidence"]["device"]) == (check, 0)
     if check == "needless_sync":
         number = line_of(PROGRAMS / "pytorch/kernels.py", "THE WAIT")

@@ -75,7 +75,9 @@ def test_a_pipeline_that_deadlocks_is_a_hang(host, daemon, start_on_gpu):
 
     def findings():
         daemon.dump()
-        return profd.load(host.output_dir).advise()
+        found = profd.load(host.output_dir).advise()
+        # Both ranks spin, so on a busy machine they really are short of cores too.
+        return [each for each in found if each["check"] != "cpu_starved"]
 
     (found,) = until(findings, pause=3)
     assert found["check"] == "hang"
