@@ -27,6 +27,7 @@ PARTIAL = ".partial"  # the suffix of a file that is being written
 SUMMARY = ".summary.parquet"  # the suffix of every summary
 COMPACTED = f".compacted{SUMMARY}"  # and of one that covers several traces
 LOCK = "lock"  # the file in a daemon's folder that it keeps locked
+OWNED = "[!.]*/*"  # matches owners' files, and skips scratch folders, which vanish at any time
 MAX_FILES = 100_000  # traces that retention keeps, however small they are
 KEPT_SHARE = 0.25  # of max_total_size, for the traces around findings
 HOUR_LENGTH = len("20260301T14")  # of the part of a time in a name that gives its hour
@@ -179,7 +180,7 @@ def end_of(name: str) -> str:
 def stored_files(daemon_folders: Iterable[Path]) -> list[StoredFile]:
     """The finished traces, and the summaries."""
     files = []
-    for path in itertools.chain.from_iterable(each.glob("*/*") for each in daemon_folders):
+    for path in itertools.chain.from_iterable(each.glob(OWNED) for each in daemon_folders):
         if is_finished_trace(path.name) or is_stored_summary(path.name):
             with contextlib.suppress(OSError):
                 files.append(StoredFile.at(path))

@@ -27,6 +27,7 @@ from tests.scorecard.job import PROGRAMS, RECORDINGS, Job
 from tests.simgpu.machine import Machine
 from tests.simgpu.plans import PLANS
 from tests.support import nvml
+from tests.support.host import files_under
 from tests.support.paths import CHECKOUT
 
 _BIN = Path(sys.executable).parent
@@ -176,7 +177,7 @@ class Recorder:
                 return "it was cancelled"
         if process.returncode != job.exit_code:
             return f"it exited with {process.returncode}, not {job.exit_code}"
-        if not any((job.folder / "traces").rglob("*.json*")):
+        if not files_under(job.folder / "traces", "*.json*"):
             return "it left no trace"
         return ""
 

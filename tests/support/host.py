@@ -33,6 +33,12 @@ def until(condition, what="the condition", timeout=TIMEOUT, pause=0.02):
     return result
 
 
+def files_under(root, pattern):
+    """Finds files by name. Unlike `rglob`, it does not fail if a folder vanishes meanwhile."""
+    paths = (Path(parent, name) for parent, _, names in os.walk(root) for name in names)
+    return [path for path in paths if path.match(pattern)]
+
+
 class Program(subprocess.Popen):
     """A process that a test can hold at each `wait()` of programs/lib/steering.py."""
 
@@ -249,12 +255,17 @@ class Host:
 
     def files(self):
         """The finished traces, by name."""
-        paths = (p for p in self.output_dir.rglob("*") if p.name.endswith((".json", ".json.gz")))
+        paths = files_under(self.output_dir, "*.json") + files_under(self.output_dir, "*.json.gz")
         return sorted(paths, key=lambda path: path.name)
 
     def summaries(self):
         """The stored summaries, by name."""
-        return sorted(self.output_dir.rglob("*.summary.parquet"), key=lambda path: path.name)
+        return sorted(files_under(self.output_dir, "*.summary.parquet"), key=lambda path: path.name)
+
+    def copy_output(self, to, without=()):
+        """Copies the output folder, but not the scratch folders that come and go in it."""
+        ignore = shutil.ignore_patterns(".scratch-*", *without)
+        return shutil.copytree(self.output_dir, to, ignore=ignore)
 
     def rows(self, *words):
         """The parsed output of a profctl command with `--format json`."""

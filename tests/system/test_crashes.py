@@ -17,7 +17,7 @@ import pytest
 import profd
 from profd.trace.folder import COMPACTED, SUMMARY, is_finished_trace
 from tests.support import core
-from tests.support.host import until
+from tests.support.host import files_under, until
 from tests.support.processes import summary_writer_of
 from tests.support.recording import summary_of
 from tests.support.systemd import kill_program
@@ -114,7 +114,7 @@ def kill_while_summarizing(systemd, rng):
 
     def is_compacted():
         systemd.profctl("dump")  # in case there are too few traces yet
-        return any(root.rglob(f"*{COMPACTED}"))
+        return files_under(root, f"*{COMPACTED}")
 
     # The daemon plans a compaction only after it has worked through the missing summaries.
     until(lambda: is_all_summarized(root), "the missing summaries", timeout=120)
@@ -131,7 +131,7 @@ def counts_in_summaries(systemd, jobs):
     """Each job's ranges, by the summaries alone."""
     copy = systemd.host.root / "summaries"
     copy.mkdir()
-    for summary in systemd.path("/var/lib/profd").rglob(f"*{SUMMARY}"):
+    for summary in files_under(systemd.path("/var/lib/profd"), f"*{SUMMARY}"):
         shutil.copy(summary, copy)
     counts = {}
     for job in jobs:
@@ -175,5 +175,5 @@ def test_every_range_is_recorded_exactly_once(host, systemd, worker, seed):
     assert trace.lost() == {}
     assert len(trace.fragments()) == len(trace.ranges())
     assert "Traceback" not in systemd.journal()
-    files = sorted(systemd.path("/var/lib/profd").rglob("profile*.json*"))
+    files = sorted(files_under(systemd.path("/var/lib/profd"), "profile*.json*"))
     Trace(rng.choice(files)).query()  # fails if Perfetto finds fault with the file

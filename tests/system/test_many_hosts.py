@@ -171,9 +171,7 @@ def test_the_heat_map_shows_the_slow_rank(job):
 def test_dask_gives_the_same_results_though_a_worker_is_killed(job):
     host = job.host
     # With no summaries and no cache, the workers have to read every trace.
-    traces = shutil.copytree(
-        host.output_dir, host.root / "copy", ignore=shutil.ignore_patterns("*.parquet")
-    )
+    traces = host.copy_output(host.root / "copy", without=["*.parquet"])
     uncached = {"env": {"XDG_CACHE_HOME": "/dev/null/cache"}}
     local_stats = host.rows("stats", "--by", "scope", host.output_dir)
     local_findings = host.rows("advise", traces)

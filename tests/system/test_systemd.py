@@ -10,7 +10,7 @@ from contextlib import closing
 import pynvml
 import pytest
 
-from tests.support.host import BIN, Host, until
+from tests.support.host import BIN, Host, files_under, until
 from tests.support.nvml import ALL
 from tests.support.paths import CHECKOUT
 from tests.support.recording import summary_of
@@ -171,7 +171,7 @@ class TestRestarts:
         service.start("system/before_and_during", user="alice").reached()
         service.run("systemctl", "stop", "profd.service")
         assert service.property("Result") == "success"
-        files = list(service.path("/var/lib/profd").rglob("profile*"))
+        files = files_under(service.path("/var/lib/profd"), "profile*")
         traces = [path for path in files if path.suffix != ".parquet"]
         assert Trace(*traces).names() == ["before"]
         assert all(summary_of(trace) in files for trace in traces)
@@ -238,7 +238,7 @@ class TestRestarts:
     @pytest.mark.parametrize("output_dir", ["/var/lib/profd", "/data/traces"])
     def test_a_deleted_output_folder_comes_back_with_the_current_file(self, systemd, output_dir):
         def is_written():
-            partial_files = systemd.path(output_dir).rglob("*.partial")
+            partial_files = files_under(systemd.path(output_dir), "*.partial")
             return any(holds(path, b'"before"') for path in partial_files)
 
         systemd.write_settings(f'output_dir = "{output_dir}"')

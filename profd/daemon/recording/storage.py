@@ -125,7 +125,7 @@ class Storage:
     def unfinished(self) -> list[TraceWriter]:
         """Reopens the files that a killed daemon was writing, each up to its last commit."""
         writers = []
-        for path in sorted(self.path.glob(f"*/*{folder.PARTIAL}")):
+        for path in sorted(self.path.glob(folder.OWNED + folder.PARTIAL)):
             try:
                 if writer := TraceWriter.resume(path):
                     writers.append(writer)

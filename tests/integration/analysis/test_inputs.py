@@ -1,7 +1,6 @@
 """`profctl list`, and how the commands choose their traces: by job, filter, file or folder."""
 
 import json
-import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -71,8 +70,8 @@ class TestWithoutDaemon:
     @pytest.fixture(autouse=True)
     def copies(self, host, recorded):
         """The traces are copied to `host`'s output folder, and to this one beside another file."""
-        shutil.copytree(recorded.host.output_dir, host.output_dir)
-        copies = shutil.copytree(recorded.host.output_dir, host.root / "copies/deep")
+        recorded.host.copy_output(host.output_dir)
+        copies = recorded.host.copy_output(host.root / "copies/deep")
         (copies / "notes.json").write_text("{}")
         return copies
 

@@ -1,7 +1,6 @@
 """Traces keep the source of the user's own files, unless `send_source` is false."""
 
 import json
-import shutil
 
 import pytest
 
@@ -45,7 +44,7 @@ class TestCopiedTrace(SharesOneHost):
             program.go_on()
             program.finish()
             daemon.dump()
-            folder = shutil.copytree(host.output_dir, host.root / "copy")
+            folder = host.copy_output(host.root / "copy")
         for path in host.root.glob("*.py"):
             path.unlink()
         return folder

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from profd import protocol
-from tests.support.host import Host, until
+from tests.support.host import Host, files_under, until
 from tests.support.traces import Trace
 
 
@@ -109,7 +109,7 @@ def test_files_rotate_by_period_only_while_there_are_events(host):
     daemon.dump()  # the program's last counters may come after its range
     files = host.files()
     time.sleep(1.2)  # many periods, and a measurement of the host: nothing may come of them
-    others = set(host.output_dir.rglob("profile*")).difference(files)
+    others = set(files_under(host.output_dir, "profile*")).difference(files)
     assert [path for path in others if not path.name.endswith(".summary.parquet")] == []
     assert daemon.status()["traces"]["files"] == len(files)
 
@@ -130,7 +130,7 @@ def test_sigterm_finishes_the_file(host, daemon):
     daemon.stop()
     assert len(numbers(Trace(*host.files()))) == 100
     assert not host.socket.exists()
-    assert list(host.output_dir.rglob("*.partial")) == []
+    assert files_under(host.output_dir, "*.partial") == []
 
 
 def test_retention_by_size_deletes_only_the_oldest_traces(host):
@@ -168,7 +168,7 @@ def test_another_daemons_traces_are_adopted_only_once_it_stops(host, daemon):
 def test_a_daemon_leaves_a_running_daemons_files_alone(host, daemon):
     program = host.start("daemon/hold_ranges", "first")
     program.reached()
-    until(lambda: list(host.output_dir.rglob("*.partial")))
+    until(lambda: files_under(host.output_dir, "*.partial"))
     other = host.daemon(socket=host.root / "other.sock", max_total_size="1kB")
     host.start("daemon/one_range", "second", env={"PROFD_SOCKET": other.socket}).finish()
     program.finish()

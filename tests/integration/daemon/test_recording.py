@@ -1,7 +1,7 @@
 """Which events are kept: with recording off, in the daemon's buffer, and with a full ring."""
 
 from profd import protocol
-from tests.support.host import until
+from tests.support.host import files_under, until
 from tests.support.traces import Trace
 
 
@@ -34,7 +34,7 @@ def test_without_continuous_dump_only_the_newest_events_are_written(host):
     daemon = host.daemon(continuous_dump=False, buffer_size="100kB", dump_period="10ms")
     host.start("daemon/bursts", "nested", 20_000).finish()
     until(lambda: daemon.status()["lost"].get("buffer_full", 0) > 19_000)
-    assert list(host.output_dir.rglob("profile*")) == []
+    assert files_under(host.output_dir, "profile*") == []
 
     trace = Trace(*daemon.dump())
     kept = numbers(trace)

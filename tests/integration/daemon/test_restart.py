@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.host import until
+from tests.support.host import files_under, until
 from tests.support.traces import Trace, holds
 
 
 def partial_files(host):
-    return list(host.output_dir.rglob("*.partial"))
+    return files_under(host.output_dir, "*.partial")
 
 
 def is_written(host, text):

@@ -10,7 +10,7 @@ import profd
 from profd.daemon.processes import boot_id
 from tests.support.analysis import call_profctl, only_finding
 from tests.support.frames import frame
-from tests.support.host import BIN, TIMEOUT, until
+from tests.support.host import BIN, TIMEOUT, files_under, until
 from tests.support.native import SOURCES, compile_c
 from tests.support.traces import Trace
 
@@ -60,12 +60,15 @@ class TestSlowDisk:
 
 
 def partial_with(host, text):
-    return [path for path in host.output_dir.rglob("*.partial") if text in path.read_bytes()]
+    return [path for path in files_under(host.output_dir, "*.partial") if text in path.read_bytes()]
 
 
 def pretend_to_reboot(host):
     """Gives what the daemon has stored another boot's id, of the same length."""
-    for path in [*host.output_dir.rglob("*.partial"), *host.output_dir.rglob("rings.state")]:
+    for path in [
+        *files_under(host.output_dir, "*.partial"),
+        *files_under(host.output_dir, "rings.state"),
+    ]:
         other = boot_id().translate(str.maketrans("0123456789abcdef", "123456789abcdef0"))
         path.write_bytes(path.read_bytes().replace(boot_id().encode(), other.encode()))
 
@@ -111,7 +114,7 @@ def test_a_reset_just_after_a_rotation_is_reported_too(host, running):
     daemon.dump()
     daemon.kill()
     program.kill()
-    for path in host.output_dir.rglob("*.partial"):
+    for path in files_under(host.output_dir, "*.partial"):
         path.unlink()  # it had not reached the disk
     pretend_to_reboot(host)
     host.daemon().dump()
