@@ -258,6 +258,10 @@ class Host:
         paths = files_under(self.output_dir, "*.json") + files_under(self.output_dir, "*.json.gz")
         return sorted(paths, key=lambda path: path.name)
 
+    def partial_files(self):
+        """The traces that are not finished."""
+        return files_under(self.output_dir, f"*{folder.PARTIAL}")
+
     def summaries(self):
         """The stored summaries, by name."""
         return sorted(files_under(self.output_dir, "*.summary.parquet"), key=lambda path: path.name)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.host import files_under, until
+from tests.support.host import until
 from tests.support.paths import PROGRAMS, line_of
 from tests.support.traces import Trace
 
@@ -146,11 +146,7 @@ def test_stacks_still_resolve_after_a_write_has_failed(host):
     daemon = host.daemon(compress=False, sampler="off")
     program = host.start("client/marks_around_a_failure")
     program.reached()
-    (partial,) = until(
-        lambda: [
-            p for p in files_under(host.output_dir, "*.partial") if b"before" in p.read_bytes()
-        ]
-    )
+    (partial,) = until(lambda: [p for p in host.partial_files() if b"before" in p.read_bytes()])
     prlimit = ("prlimit", f"--pid={daemon.process.pid}")
     host.run(*prlimit, f"--fsize={partial.stat().st_size}:")
     program.advance()

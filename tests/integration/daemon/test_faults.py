@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.clocks import wall_clock_from
 from tests.support.frames import frame, send_lines, unframe
-from tests.support.host import BIN, files_under, until
+from tests.support.host import BIN, until
 from tests.support.traces import Trace
 
 
@@ -74,7 +74,7 @@ def test_deleting_the_output_folder_loses_nothing_of_the_current_file(host, daem
         return not host.output_dir.exists()
 
     program = host.start("daemon/bursts", "twice", 100)
-    until(lambda: files_under(host.output_dir, "*.partial"))
+    until(host.partial_files)
     program.reached()
     until(delete_folder)
     program.finish()

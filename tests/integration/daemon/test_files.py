@@ -130,7 +130,7 @@ def test_sigterm_finishes_the_file(host, daemon):
     daemon.stop()
     assert len(numbers(Trace(*host.files()))) == 100
     assert not host.socket.exists()
-    assert files_under(host.output_dir, "*.partial") == []
+    assert host.partial_files() == []
 
 
 def test_retention_by_size_deletes_only_the_oldest_traces(host):
@@ -168,7 +168,7 @@ def test_another_daemons_traces_are_adopted_only_once_it_stops(host, daemon):
 def test_a_daemon_leaves_a_running_daemons_files_alone(host, daemon):
     program = host.start("daemon/hold_ranges", "first")
     program.reached()
-    until(lambda: files_under(host.output_dir, "*.partial"))
+    until(host.partial_files)
     other = host.daemon(socket=host.root / "other.sock", max_total_size="1kB")
     host.start("daemon/one_range", "second", env={"PROFD_SOCKET": other.socket}).finish()
     program.finish()

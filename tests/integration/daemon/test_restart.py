@@ -6,16 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.host import files_under, until
+from tests.support.host import until
 from tests.support.traces import Trace, holds
 
 
-def partial_files(host):
-    return files_under(host.output_dir, "*.partial")
-
-
 def is_written(host, text):
-    return any(holds(path, text) for path in partial_files(host))
+    return any(holds(path, text) for path in host.partial_files())
 
 
 def test_killing_the_daemon_neither_loses_nor_duplicates_events(host):
@@ -57,13 +53,13 @@ def test_a_partial_file_is_readable_as_it_is_and_repaired_when_torn(host, compre
 
     def is_whole():
         try:
-            return Trace(*partial_files(host)).ranges("x")
+            return Trace(*host.partial_files()).ranges("x")
         except (AssertionError, OSError, EOFError, json.JSONDecodeError):
             return False
 
     until(is_whole)
     daemon.kill()
-    (partial,) = partial_files(host)
+    (partial,) = host.partial_files()
     assert Trace(partial).outline() == Trace(host.export()).outline() == [("x", 0)]
     partial.write_bytes(partial.read_bytes()[:-10])
     host.daemon()

@@ -60,15 +60,12 @@ class TestSlowDisk:
 
 
 def partial_with(host, text):
-    return [path for path in files_under(host.output_dir, "*.partial") if text in path.read_bytes()]
+    return [path for path in host.partial_files() if text in path.read_bytes()]
 
 
 def pretend_to_reboot(host):
     """Gives what the daemon has stored another boot's id, of the same length."""
-    for path in [
-        *files_under(host.output_dir, "*.partial"),
-        *files_under(host.output_dir, "rings.state"),
-    ]:
+    for path in [*host.partial_files(), *files_under(host.output_dir, "rings.state")]:
         other = boot_id().translate(str.maketrans("0123456789abcdef", "123456789abcdef0"))
         path.write_bytes(path.read_bytes().replace(boot_id().encode(), other.encode()))
 
@@ -114,7 +111,7 @@ def test_a_reset_just_after_a_rotation_is_reported_too(host, running):
     daemon.dump()
     daemon.kill()
     program.kill()
-    for path in files_under(host.output_dir, "*.partial"):
+    for path in host.partial_files():
         path.unlink()  # it had not reached the disk
     pretend_to_reboot(host)
     host.daemon().dump()

@@ -12,7 +12,7 @@ import profd
 from profd import protocol
 from profd.trace.folder import COMPACTED
 from tests.support.frames import send_ranges
-from tests.support.host import files_under, until
+from tests.support.host import until
 from tests.support.paths import DATA
 from tests.support.processes import has_ended, summary_writer_of
 from tests.support.recording import counts, summary_of
@@ -140,9 +140,7 @@ def test_the_next_daemon_summarizes_what_a_killed_one_left(host):
     daemon = host.daemon()
     record_one(daemon, "finished")
     send_ranges(daemon.socket, ("partial", 0, 1))
-    until(
-        lambda: [path for path in files_under(host.output_dir, "*.partial") if path.stat().st_size]
-    )
+    until(lambda: [path for path in host.partial_files() if path.stat().st_size])
     daemon.kill()
     hasty_daemon(host).wait_for_summaries()
     assert counts(from_summaries_alone(host)) == {"finished": 1, "partial": 1}

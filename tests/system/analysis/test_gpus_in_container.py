@@ -3,7 +3,7 @@
 import sys
 
 import profd
-from tests.support.host import BIN, Daemon, files_under, until
+from tests.support.host import BIN, Daemon, until
 from tests.support.nvml import ALL, holding_device
 from tests.support.traces import Trace
 from tests.support.users import IN_CONTAINER, require_root
@@ -49,7 +49,7 @@ def test_the_hosts_pids_are_taken_for_neither_strangers_nor_clients(host, driver
 
     until(has_read_the_processes, pause=0.2)
     assert [bool(gpu["unconnected"]) for gpu in daemon.status()["gpus"]] == [False] * 4
-    until(lambda: files_under(host.output_dir, "*.partial"), "a file that has the GPUs' counters")
+    until(host.partial_files, "a file that has the GPUs' counters")
     for program in programs.values():
         program.go_on()
     for program in programs.values():
