@@ -75,9 +75,7 @@ def test_a_pipeline_that_deadlocks_is_a_hang(host, daemon, start_on_gpu):
 
     def findings():
         daemon.dump()
-        found = profd.load(host.output_dir).advise()
-        # Both ranks spin, so on a busy machine they really are short of cores too.
-        return [each for each in found if each["check"] != "cpu_starved"]
+        return profd.load(host.output_dir).advise()
 
     (found,) = until(findings, pause=3)
     assert found["check"] == "hang"
